@@ -1,0 +1,79 @@
+"""The `ddp-guard` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from lightning_ddp_guard.core.rule import RULES, rule_named
+from lightning_ddp_guard.report import files, html, terminal
+from lightning_ddp_guard.report.document import UnreadableReport
+
+
+def _rules(_: argparse.Namespace) -> int:
+    lines = []
+    for family in dict.fromkeys(rule.family for rule in RULES.values()):
+        lines.append(Text(family, "bold"))
+        for rule in RULES.values():
+            if rule.family == family:
+                lines.append(Text(f"  {rule.id:28}{'R' if rule.repairable else ' '}  {rule.summary()}"))
+    lines.append(Text("\nR: has a repair (fix=...). More: ddp-guard explain RULE"))
+    terminal.show(*lines, file=sys.stdout)
+    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    try:
+        rule = rule_named(arguments.rule)
+    except ValueError as error:
+        terminal.show(terminal.remark(str(error)))
+        return 2
+    title = Text(f"{rule.id} ({rule.family})\n", "bold")
+    terminal.show(title, Text(rule.documentation()), file=sys.stdout)
+    return 0
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    source = arguments.path
+    try:
+        source = files.locate(source)
+        report = files.read_json(source)
+    except (UnreadableReport, ValueError, ImportError) as error:
+        terminal.show(terminal.remark(f"cannot read {source}: {error}."))
+        return 2
+    terminal.show(*terminal.report_text(report), file=sys.stdout)
+    if arguments.html or arguments.output:
+        target = arguments.output or f"{source.removesuffix('.json')}.html"
+        try:
+            files.replace_file(target, html.render(report))
+        except OSError as error:
+            terminal.show(terminal.remark(f"cannot write {target}: {error}."))
+            return 2
+        terminal.show(terminal.remark(f"wrote {target}"))
+    return int(any(finding.at_least(arguments.fail_on) for finding in report.findings))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("ddp-guard", description="Find the silent faults of multi-GPU jobs.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("rules", help="list the rules").set_defaults(run=_rules)
+    explain = commands.add_parser("explain", help="say what a rule measures and how to fix what it finds")
+    explain.add_argument("rule", metavar="RULE")
+    explain.set_defaults(run=_explain)
+    report = commands.add_parser("report", help="print a report; exit 1 if it holds an error, 2 if unreadable")
+    report.add_argument("path", metavar="PATH", help="report.json, its folder, or the run's log folder")
+    report.add_argument("--html", action="store_true", help="also write the HTML page beside the JSON")
+    report.add_argument("-o", "--output", metavar="FILE", help="write the HTML page here")
+    report.add_argument("--fail-on", choices=["error", "warning"], default="error", help="what exits 1")
+    report.set_defaults(run=_report)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    return int(arguments.run(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

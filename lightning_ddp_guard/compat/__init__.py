@@ -1,0 +1,1 @@
+"""Both Lightning namespaces, and every private Lightning or torch name, behind plain questions."""

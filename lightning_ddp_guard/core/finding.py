@@ -1,0 +1,67 @@
+"""What the guard says, and the error that carries it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from lightning_ddp_guard.core.text import printable, shorten
+
+Severity = Literal["info", "warning", "error"]
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+
+MAX_SUBJECT = 200
+MAX_SENTENCE = 700
+MAX_EVIDENCE = 300
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong or worth knowing. `ranks` maps labels such as `"1-7"` to what they showed."""
+
+    rule: str
+    severity: Severity
+    subject: str
+    message: str
+    fix: str = ""
+    consequence: str = ""
+    ranks: dict[str, str] = field(default_factory=dict)
+    repaired: bool = False
+    stage: str = ""
+    epoch: int = 0
+    step: int = 0
+    explains: tuple[str, ...] = ()  # rules whose findings would be effects of this one
+    caused_by: str = ""
+
+    def __post_init__(self) -> None:
+        bounded: dict[str, Any] = {
+            "subject": shorten(self.subject, MAX_SUBJECT),
+            "ranks": {ranks: shorten(text, MAX_EVIDENCE) for ranks, text in self.ranks.items()},
+            "explains": tuple(self.explains),
+        }
+        for name in ("message", "fix", "consequence"):
+            bounded[name] = shorten(getattr(self, name), MAX_SENTENCE)
+        for name, value in bounded.items():
+            object.__setattr__(self, name, value)
+
+    def at_least(self, severity: Severity) -> bool:
+        return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"explains": list(self.explains)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Finding":
+        return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+
+
+class DDPGuardError(RuntimeError):
+    """Raised on every rank when a finding reaches `fail_on`. `findings` holds those that did."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        super().__init__(
+            "\n".join(printable(f"[{f.rule}] {f.subject}: {f.message}") for f in self.findings[:5])
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.findings,)

@@ -1,0 +1,69 @@
+"""Values as people type them, in Python, YAML or a variable. Each error names the option and the choices."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+from lightning_ddp_guard.core.text import suggest
+
+YES = ("1", "true", "yes", "on")
+NO = ("0", "false", "no", "off")
+
+
+def _bare(value: object) -> str:
+    # Variables read from an env file keep their quotes.
+    return str(value).strip().strip("\"'").strip()
+
+
+def switch(value: object) -> bool | None:
+    """True or False, or None where the value is neither."""
+    word = _bare(value).lower()
+    return True if word in YES else False if word in NO else None
+
+
+def boolean(name: str, value: object) -> bool:
+    if (answer := switch(value)) is None:
+        raise ValueError(f"{name}={value!r} is not valid. {suggest(_bare(value).lower(), YES + NO)}")
+    return answer
+
+
+def choice(name: str, value: object, choices: Sequence[str]) -> str:
+    word = _bare(value).lower()
+    if word not in choices:
+        raise ValueError(f"{name}={value!r} is not valid. {suggest(word, choices)}")
+    return word
+
+
+def positive_number(name: str, value: object) -> float:
+    try:
+        number = float(_bare(value))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name}={value!r} is not valid. It must be a number above 0, such as 0.5 or 1e3.")
+    return number
+
+
+def positive_integer(name: str, value: object) -> int:
+    try:
+        number = positive_number(name, value)
+    except ValueError:
+        number = math.nan
+    if not number.is_integer():
+        raise ValueError(f"{name}={value!r} is not valid. It must be a whole number, 1 or more.")
+    return int(number)
+
+
+def items(name: str, value: object) -> list[str]:
+    """The entries of a list, or of one string in which commas, semicolons or spaces separate them."""
+    if isinstance(value, str):
+        text = _bare(value)
+        text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        pieces = [_bare(piece) for piece in re.split(r"[,;\n]", text)]
+        # The glob of `rule:glob` may hold spaces, as in `stalled-rank:rank 0`.
+        return [word for piece in pieces for word in ([piece] if ":" in piece else piece.split())]
+    if isinstance(value, Iterable) and not isinstance(value, dict):
+        listed = list(value)
+        if all(isinstance(entry, str) for entry in listed):
+            return [w for e in listed for w in ([e.strip()] if ":" in e else items(name, e))]
+    raise ValueError(f"{name}={value!r} is not valid. It must be a string or a list of strings.")

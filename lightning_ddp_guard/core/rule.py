@@ -1,0 +1,49 @@
+"""Rules. A rule is a class named after the mistake, and its docstring is its documentation."""
+
+import inspect
+import re
+from typing import Any, ClassVar
+
+from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.text import suggest
+
+RULES: dict[str, type["Rule"]] = {}
+
+
+class Rule:
+    id: ClassVar[str]
+    family: ClassVar[str]  # the callback that turns it on, or "parity"
+    repairable: ClassVar[bool]
+    repaired_by_default: ClassVar[bool]  # part of `fix=True`
+
+    def __init_subclass__(cls, family: str, repairable: bool = False, only_when_named: bool = False) -> None:
+        cls.id = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
+        cls.family = family
+        cls.repairable = repairable
+        cls.repaired_by_default = repairable and not only_when_named
+        RULES[cls.id] = cls
+
+    @classmethod
+    def documentation(cls) -> str:
+        return inspect.cleandoc(cls.__doc__ or "")
+
+    @classmethod
+    def summary(cls) -> str:
+        return cls.documentation().partition("\n")[0]
+
+    @classmethod
+    def finding(cls, severity: Severity, subject: str, message: str, *, fix: str, **details: Any) -> Finding:
+        return Finding(cls.id, severity, subject, message, fix, **details)
+
+    @classmethod
+    def repair(cls, subject: str, message: str, *, fix: str, **details: Any) -> Finding:
+        """What a repair changed. `fix` says how to do without the repair."""
+        return cls.finding("info", subject, message, fix=fix, repaired=True, **details)
+
+
+def rule_named(name: str) -> type[Rule]:
+    """Find a rule by its id, in any case and with `_` or `-`."""
+    wanted = name.strip().lower().replace("_", "-")
+    if wanted not in RULES:
+        raise ValueError(f"{name.strip()!r} is not a rule. {suggest(wanted, RULES)}")
+    return RULES[wanted]

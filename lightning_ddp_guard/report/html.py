@@ -1,0 +1,94 @@
+"""The self-contained HTML page."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from lightning_ddp_guard.core.text import plural, printable
+from lightning_ddp_guard.report.document import Report
+from lightning_ddp_guard.report.terminal import place_of, tally
+
+PLOT_WIDTH = 720
+PLOT_HEIGHT = 280
+MAX_LABELS = 12
+
+
+@dataclass(frozen=True)
+class _Column:
+    step: int
+    x: float
+    labelled: bool
+    odd: list[tuple[float, float, str]]  # top, height and title of each run of odd ranks
+
+
+def _verdict(report: Report) -> tuple[str, str]:
+    found = report.severity_counts()
+    if isinstance(parity := report.sections.get("parity"), dict):
+        verdict = str(parity.get("verdict"))
+        return {"match": "good", "mismatch": "error"}.get(verdict, "warning"), f"Parity: {verdict}"
+    for severity in ("error", "warning"):
+        if found[severity]:
+            return severity, f"{plural(found[severity], severity)} found"
+    if isinstance(ended := report.sections.get("exception"), dict):
+        return "error", f"Rank {ended.get('rank')} raised {ended.get('type')}"
+    return ("good", "No fault found") if report.status_counts()["passed"] else ("warning", "Nothing was checked")
+
+
+def _picture(report: Report) -> dict[str, Any] | None:
+    """Ranks by audited steps, for a run whose weights diverged."""
+    try:
+        audits = [
+            (int(audit["step"]), [(int(low), int(high)) for low, high in audit["odd"]])
+            for audit in report.sections["weight_audits"]
+        ]
+    except (KeyError, TypeError, ValueError):
+        return None
+    if not any(odd for _, odd in audits):
+        return None
+    ranks = max(report.world_size, 1)
+    height, width = min(PLOT_HEIGHT, 28 * ranks), PLOT_WIDTH / len(audits)
+    row, stride = height / ranks, -(-len(audits) // MAX_LABELS)
+    first = next(index for index, (_, odd) in enumerate(audits) if odd)
+    columns = [
+        _Column(
+            step,
+            index * width,
+            (index - first) % stride == 0,
+            # One rank among hundreds must still be visible.
+            [(low * row, max(3, (high - low + 1) * row), _span(low, high)) for low, high in odd],
+        )
+        for index, (step, odd) in enumerate(audits)
+    ]
+    ticks = sorted({*range(0, ranks - ranks // 16, -(-ranks // 8)), ranks - 1})
+    return {
+        "columns": columns,
+        "width": width,
+        "height": height,
+        "ticks": [(rank, (rank + 0.5) * row) for rank in ticks],
+        "first": columns[first],
+        "last_equal": audits[first - 1][0] if first else None,
+    }
+
+
+def _span(low: int, high: int) -> str:
+    return f"rank {low}" if low == high else f"ranks {low}-{high}"
+
+
+def render(report: Report) -> str:
+    import jinja2  # not needed until a run ends
+
+    environment = jinja2.Environment(
+        autoescape=True, finalize=lambda value: printable(value) if type(value) is str else value
+    )
+    template = environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
+    tone, verdict = _verdict(report)
+    tables = {name: report.sections.get(name) for name in ("parity", "exception", "run", "cost")}
+    return template.render(
+        report=report,
+        tone=tone,
+        verdict=verdict,
+        tally=f"{plural(report.world_size, 'rank')}; {tally(report)}",
+        picture=_picture(report),
+        place_of=place_of,
+        tables={name: table for name, table in tables.items() if isinstance(table, dict)},
+    )

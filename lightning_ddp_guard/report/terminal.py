@@ -1,0 +1,97 @@
+"""Terminal output. Everything is built as `Text`, so that no name is ever read as markup."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
+
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.text import plural, printable
+from lightning_ddp_guard.report.document import Report
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+
+
+def show(*texts: Text, file: TextIO | None = None) -> None:
+    """Print in one write, to standard error by default. A closed or full stream is not the job's problem."""
+    stream = file or sys.stderr
+    with suppress(OSError, ValueError):
+        console = Console(file=stream, soft_wrap=True, force_jupyter=False)
+        with console.capture() as captured:
+            console.print(*texts, sep="\n")
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+
+
+def remark(message: str) -> Text:
+    lines = "\n".join(printable(line) for line in message.split("\n"))
+    return Text.assemble(("ddp-guard: ", "bold"), lines)
+
+
+def place_of(finding: Finding) -> str:
+    if finding.stage == "parity":
+        return f"step {finding.step}"
+    return finding.stage if finding.stage not in ("", "fit") else f"epoch {finding.epoch}, step {finding.step}"
+
+
+def finding_text(finding: Finding) -> Text:
+    """What, evidence, consequence, fix. An effect is indented under its cause, whose fix is the one to apply."""
+    title = "repaired" if finding.repaired else finding.severity
+    lines = [f"  {finding.message}"]
+    labels = [f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}" for ranks in finding.ranks]
+    width = max(map(len, labels), default=0)
+    lines += [f"    {ranks:{width}}   {text}" for ranks, text in zip(labels, finding.ranks.values())]
+    if not finding.caused_by:
+        lines += [f"  {finding.consequence}"] if finding.consequence else []
+        lines += [f"  fix: {finding.fix}"] if finding.fix else []
+        silence = finding.at_least("warning") and finding.stage != "parity"
+        meant = f'meant? ignore=["{finding.rule}"]      ' if silence else ""
+        lines.append(f"  {meant}more: ddp-guard explain {finding.rule}")
+    indent = "  " if finding.caused_by else ""
+    text = Text(printable(f"  effect of {finding.caused_by}: ") if finding.caused_by else "\n")
+    text.append(printable(f"{title}[{finding.rule}]"), _COLOURS[finding.severity])
+    text.append(printable(f" {finding.subject}"), "bold")
+    text.append(printable(f", {place_of(finding)}"))
+    text.append("".join(f"\n{indent}{printable(line)}" for line in lines))
+    return text
+
+
+def news_text(findings: Sequence[Finding]) -> list[Text]:
+    """New findings as a running job prints them: the first of each rule in full, the others by name."""
+    texts, by_rule = [], dict[tuple[str, bool], list[Finding]]()
+    for finding in findings:
+        by_rule.setdefault((finding.rule, finding.repaired), []).append(finding)
+    for first, *others in by_rule.values():
+        texts.append(finding_text(first))
+        if others:
+            texts.append(Text(printable(f"  the same for: {', '.join(f.subject for f in others)}")))
+    return texts
+
+
+def tally(report: Report) -> str:
+    checks, found = report.status_counts(), report.severity_counts()
+    kinds = [
+        plural(found[severity], noun)
+        for severity, noun in (("error", "error"), ("warning", "warning"), ("info", "note"))
+        if found[severity]
+    ]
+    fired = f"{checks['fired']} fired" + (f" ({', '.join(kinds)})" if kinds else "")
+    crashed = f", {checks['crashed']} crashed" if checks["crashed"] else ""
+    return f"{plural(checks['passed'], 'check')} passed, {fired}, {checks['skipped']} skipped{crashed}"
+
+
+def report_text(report: Report) -> list[Text]:
+    texts = [remark(f"{plural(report.world_size, 'rank')}; {tally(report)}")]
+    if isinstance(ended := report.sections.get("exception"), dict):
+        texts.append(remark(f"rank {ended.get('rank')} raised {ended.get('type')} at {ended.get('where')}"))
+    if isinstance(parity := report.sections.get("parity"), dict):
+        texts.append(remark(f"parity: {parity.get('verdict')}"))
+    texts += [finding_text(finding) for cause, effects in report.stories() for finding in (cause, *effects)]
+    if unchecked := {r: c for r, c in report.checks.items() if c["status"] in ("skipped", "crashed")}:
+        texts.append(Text("\nnot checked:", "bold"))
+        texts += [Text(printable(f"  {r}: {c['status']}, {c['reason']}")) for r, c in unchecked.items()]
+    return texts

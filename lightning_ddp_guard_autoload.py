@@ -1,0 +1,17 @@
+"""Lightning's `callbacks_factory` entry point, behind `DDP_GUARD=1`.
+
+Every Trainer in the environment loads this module, so it stands outside the package and imports
+nothing until the variable is set.
+"""
+
+import os
+from typing import Any
+
+
+def callbacks() -> list[Any]:
+    if not os.environ.get("DDP_GUARD", "").strip():
+        return []
+    from lightning_ddp_guard import DDPGuard
+    from lightning_ddp_guard.core.options import switched_off
+
+    return [] if switched_off() else [DDPGuard()]
