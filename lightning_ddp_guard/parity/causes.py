@@ -1,0 +1,179 @@
+"""From a gradient that differs to its cause, and the fix."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.text import first_few, plural
+from lightning_ddp_guard.parity import gradients, probes, rules
+from lightning_ddp_guard.parity.gradients import Comparison
+from lightning_ddp_guard.parity.records import Trace
+from lightning_ddp_guard.parity.store import Store
+
+ACCEPTED_BATCHNORM_SIZE = 16
+_GATHER = "lightning_ddp_guard.gather"
+
+
+def near(value: float, target: float) -> bool:
+    return math.isclose(value, target, rel_tol=0.02)
+
+
+def factor_text(factor: float, ranks: int) -> str:
+    names = {1 / ranks: "1/N", ranks: "N", 1 / ranks**2: "1/N^2", ranks**2: "N^2"}
+    known = next((name for value, name in names.items() if near(factor, value)), None)
+    return f"{factor:.3g} times" + (f" ({known}, for N = {ranks} ranks)" if known else "")
+
+
+@dataclass
+class Diagnosis:
+    """Looks at the first step that differs; later ones may differ as its effect."""
+
+    ranks: list[Trace]
+    alone: Trace
+    comparisons: dict[int, Comparison]
+    store: Store
+
+    def __post_init__(self) -> None:
+        self.index, self.comparison = next((i, c) for i, c in self.comparisons.items() if c.differs)
+        self.steps = [trace.steps[self.index] for trace in self.ranks]
+        self.reference = self.alone.steps[self.index]
+        self.tensors = [pair.name for pair in self.comparison.worst()]
+        if self.alone.reordered:
+            self.departure = probes.first_local_batchnorm(self.steps[0].probes)
+        else:
+            limit = max(1e-3, 2 * self.comparison.tolerance)
+            self.departure = probes.first_departure(self.steps[0].probes, self.reference.probes, limit)
+
+    @property
+    def is_batchnorm(self) -> bool:
+        return self.departure is not None and self.departure.kind == "batchnorm"
+
+    @property
+    def layers_agree(self) -> bool:
+        return self.departure is None or self.departure.kind == "loss"
+
+    def finding(self) -> Finding:
+        if self.is_batchnorm and (found := self._layer()):
+            return found
+        return (
+            self._unreduced() or self._scale() or self._buffer() or self._layer() or self._loss_or_unknown()
+        )
+
+    def _say(
+        self,
+        rule: type[Rule],
+        subject: str,
+        message: str,
+        fix: str,
+        severity: Severity = "error",
+        **more: Any,
+    ) -> Finding:
+        error = self.comparison.error
+        size = f"is off by {error * 100:.3g}%" if math.isfinite(error) else "is not comparable in size"
+        share = f"{len(self.tensors):,} of {plural(len(self.comparison.tensors), 'tensor')}"
+        more.setdefault("consequence", f"The gradient {size}, in {share}.")
+        step = len({step.batch for step in self.alone.steps[: self.index + 1]}) - 1
+        return rule.finding(severity, subject, message, fix=fix, stage="parity", step=step, **more)
+
+    def _losses(self) -> tuple[float, float] | None:
+        """The ranks' mean loss and one process's, for the first backward pass where they differ."""
+        for *on_ranks, alone in zip(*(step.losses for step in self.steps), self.reference.losses):
+            mean = sum(on_ranks) / len(on_ranks)
+            if not math.isclose(mean, alone, rel_tol=self.comparison.tolerance / 10):
+                return mean, alone
+        return None
+
+    def _unreduced(self) -> Finding | None:
+        names = [name for name in self.tensors if len({step.gradients.get(name) for step in self.steps}) > 1]
+        if not names:
+            return None
+        return self._say(
+            rules.GradientMismatch,
+            names[0],
+            f"The ranks step with different gradients for {first_few(names)}: DDP did not average them.",
+            "create and unfreeze parameters before DDP wraps the model; in manual optimization call"
+            " self.manual_backward, and sync the last backward pass before a step",
+        )
+
+    def _scale(self) -> Finding | None:
+        optimizer = self.reference.optimizer
+        alike = [c for i, c in self.comparisons.items() if self.alone.steps[i].optimizer == optimizer]
+        factors = [comparison.constant_factor() for comparison in alike if comparison.differs]
+        factor, ranks = factors[0], len(self.ranks)
+        if factor is None or not all(other and near(other, factor) for other in factors):
+            return None
+        if self._losses() is None and self.reference.losses and factor < 1:
+            fix = f"the loss is equal, so a gather drops the other ranks' gradient: use {_GATHER}(x)"
+        elif near(factor, 1 / ranks):
+            fix = (
+                'DDP averages over ranks: use a mean (reduction="mean"), and do not divide by the world size'
+            )
+        else:
+            fix = "DDP already averages over ranks: leave the world size out of the loss and the gradients"
+        whole = not self.comparison.outliers(factor)
+        part = "" if whole else f" for {first_few(self.tensors)}"
+        return self._say(
+            rules.GradientScale,
+            "loss" if whole else self.tensors[0],
+            f"The ranks' gradient{part} is {factor_text(factor, ranks)} that of one process.",
+            fix,
+            consequence="The size of each update depends on the number of ranks.",
+        )
+
+    def _buffer(self) -> Finding | None:
+        for pair in gradients.pairs(self.store, self.reference.buffers, self.steps[0].buffers):
+            if pair.size > 1 and pair.squared_distance() > self.comparison.tolerance**2 * pair.reference:
+                return self._say(
+                    rules.GradientMismatch,
+                    pair.name,
+                    "The gradients agreed until this buffer, equal at the start, came to differ from one"
+                    " process's. It seems to be updated from one rank's samples only.",
+                    f"update it from {_GATHER}(x); with lightly, pass gather_distributed=True",
+                )
+        return None
+
+    def _layer(self) -> Finding | None:
+        if (found := self.departure) is None or found.kind == "loss":
+            return None
+        gap = "" if math.isnan(found.gap) else f" (by {found.gap * 100:.3g}% for rank 0's first)"
+        severity: Severity = "error"
+        if found.module in self.ranks[0].replaced_layers:
+            message = f"sync_batchnorm=True replaced this layer and dropped its forward. Samples change{gap}."
+            fix = "drop the flag and call lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm(model)"
+        elif found.kind == "batchnorm":
+            message = (
+                f"BatchNorm takes statistics from a rank's own {found.rows}, which changes samples{gap}."
+            )
+            fix = "Trainer(sync_batchnorm=True), or accept it with --accept-batchnorm"
+            if found.rows >= ACCEPTED_BATCHNORM_SIZE:
+                message += (
+                    f" With {ACCEPTED_BATCHNORM_SIZE} samples a rank or more this is commonly accepted."
+                )
+                severity = "warning"
+        else:
+            what = "The input that the step gives this module" if found.kind else "This module's output"
+            message = f"{what} for a sample depends on the rest of the rank's batch{gap}."
+            fix = f"take batch statistics over {_GATHER}(x), and mask padding out"
+        return self._say(rules.BatchCoupledLayer, found.module, message, fix, severity)
+
+    def _loss_or_unknown(self) -> Finding:
+        if losses := self._losses():
+            layers = "" if self.alone.reordered else "The layers agree, but the loss depends on the batch: "
+            return self._say(
+                rules.BatchCoupledLoss,
+                self.departure.module if self.departure else "loss",
+                f"{layers}{len(self.ranks)} ranks average {losses[0]:.6g}"
+                f" where one process gets {losses[1]:.6g}.",
+                f"compute the loss on {_GATHER}(features); for a mean over tokens or other targets, return"
+                " lightning_ddp_guard.global_mean(summed_loss, count)",
+            )
+        equal = "The loss is equal, but the" if self.reference.losses else "The"
+        return self._say(
+            rules.GradientMismatch,
+            self.tensors[0],
+            f"{equal} gradient of {first_few(self.tensors)} differs from one process's.",
+            f"look for a collective that drops gradient, such as all_gather, and use {_GATHER}(x); or for"
+            " code that changes a gradient before DDP has averaged it",
+        )

@@ -1,0 +1,117 @@
+"""How far two gradients are apart, tensor by tensor, and how far they may be."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_ddp_guard.parity.records import Manifest
+from lightning_ddp_guard.parity.store import Store
+
+_ONE_TENSOR = 4  # a single tensor is noisier than the whole gradient
+_NOISE_MARGIN = 3
+_SMALLEST_SHARE = 0.1  # of a typical entry: below it a tensor may be zero in theory, and all rounding
+
+
+def tolerance(epsilon: float) -> float:
+    """The relative error that is put down to rounding in bfloat16, float16, float32 and float64."""
+    return 1.5e-2 if epsilon > 2e-3 else 3e-3 if epsilon > 1e-5 else 3e-5 if epsilon > 1e-10 else 1e-6
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One tensor's gradient in two runs, as inner products. `gap` is the other run's minus the reference."""
+
+    name: str
+    size: int
+    reference: float  # <reference, reference>
+    gap: float  # <gap, gap>
+    along: float  # <gap, reference>
+
+    @property
+    def factor(self) -> float:
+        return 1 + self.along / self.reference if self.reference else 1.0
+
+    def squared_distance(self, factor: float = 1.0) -> float:
+        """From the other run's gradient to `factor` times the reference."""
+        squared = self.gap - 2 * (factor - 1) * self.along + (factor - 1) ** 2 * self.reference
+        return max(squared, 0.0) if math.isfinite(squared) else math.inf
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()
+
+
+def pairs(store: Store, reference: Manifest, other: Manifest) -> list[Pair]:
+    """A missing gradient counts as zero, which is what DDP makes of it on a rank that skips the tensor."""
+    found = []
+    for name in reference | other:
+        ours, theirs = (_flat(store.get(side[name])) if name in side else None for side in (reference, other))
+        size = max(len(tensor) for tensor in (ours, theirs) if tensor is not None)
+        ours, theirs = (torch.zeros(size).double() if tensor is None else tensor for tensor in (ours, theirs))
+        gap = theirs - ours if len(theirs) == len(ours) else torch.full_like(ours, math.inf)
+        found.append(Pair(name, size, float(ours @ ours), float(gap @ gap), float(gap @ ours)))
+    return found
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The ranks' gradient against one process's, for one optimizer step."""
+
+    tensors: list[Pair]
+    tolerance: float
+    repeated: list[Pair] | None = None  # one process against itself, with slightly other weights
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(sum(pair.reference for pair in self.tensors))
+
+    def _relative(self, tensors: list[Pair]) -> float:
+        distance = math.sqrt(sum(pair.squared_distance() for pair in tensors))
+        return distance / self.norm if self.norm else math.inf if distance else 0.0
+
+    @property
+    def error(self) -> float:
+        return self._relative(self.tensors)
+
+    @property
+    def noise(self) -> float:
+        return self._relative(self.repeated or [])
+
+    def outliers(self, factor: float = 1.0) -> list[Pair]:
+        """The tensors that are not `factor` times the reference."""
+        typical = _SMALLEST_SHARE * self.norm / math.sqrt(max(1, sum(pair.size for pair in self.tensors)))
+        noises = {pair.name: math.sqrt(pair.squared_distance()) for pair in self.repeated or []}
+        overall, found = self.noise, []
+        for pair in self.tensors:
+            scale = max(math.sqrt(pair.reference), typical * math.sqrt(pair.size))
+            noise = max(noises.get(pair.name, 0.0), overall * scale)
+            allowed = abs(factor) * (_ONE_TENSOR * self.tolerance * scale + _NOISE_MARGIN * noise)
+            if math.sqrt(pair.squared_distance(factor)) > allowed:
+                found.append(pair)
+        return found
+
+    @property
+    def allowed(self) -> float:
+        return self.tolerance + _NOISE_MARGIN * self.noise
+
+    @property
+    def differs(self) -> bool:
+        return self.error > self.allowed or bool(self.outliers())
+
+    def worst(self) -> list[Pair]:
+        return self.outliers() or [max(self.tensors, key=Pair.squared_distance)]
+
+    def constant_factor(self) -> float | None:
+        """The one factor, if any, that explains every tensor that differs."""
+        wrong = self.worst()
+        reference = sum(pair.reference for pair in wrong)
+        factor = 1 + sum(pair.along for pair in wrong) / reference if reference else 0.0
+        if not math.isfinite(factor) or abs(factor) < 1e-6 or abs(factor - 1) < 2 * self.allowed:
+            return None
+        if sum(pair.size for pair in wrong) < 2:  # any two numbers differ by a factor
+            return None
+        residual = math.sqrt(sum(pair.squared_distance(factor) for pair in wrong) / reference)
+        unexplained = {pair.name for pair in self.outliers(factor)} & {pair.name for pair in wrong}
+        return None if unexplained or residual > _ONE_TENSOR * self.allowed * abs(factor) else factor

@@ -1,0 +1,55 @@
+"""Logged validation values, on the ranks and in one process."""
+
+import math
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.ranks import agree, evidence
+from lightning_ddp_guard.parity import gradients
+from lightning_ddp_guard.parity.causes import factor_text, near
+from lightning_ddp_guard.parity.records import Trace
+from lightning_ddp_guard.parity.rules import MetricParity
+
+
+def shared_keys(rank_zero: Trace, alone: Trace, ignored: Sequence[str]) -> list[str]:
+    common = (key for key in rank_zero.metrics if key in alone.metrics)
+    return [key for key in common if not any(key == glob or fnmatchcase(key, glob) for glob in ignored)]
+
+
+def same(key: str, one: Trace, other: Trace, exactly: bool = False) -> bool:
+    if key not in other.metrics:
+        return False
+    left, right = one.metrics[key], other.metrics[key]
+    # Lightning keeps logged values in float32, whatever the model's dtype.
+    tolerance = 1e-6 if exactly else max(1e-4, gradients.tolerance(one.epsilon))
+    both_nan = math.isnan(left) and math.isnan(right)
+    return both_nan or math.isclose(left, right, rel_tol=tolerance, abs_tol=0 if exactly else 1e-6)
+
+
+def finding(key: str, ranks: Sequence[Trace], alone: Trace) -> Finding:
+    values = {rank: trace.metrics[key] for rank, trace in enumerate(ranks) if key in trace.metrics}
+    logged, expected = values[0], alone.metrics[key]
+    factor = logged / expected if expected else math.nan
+    message = f"{len(ranks)} ranks log {logged:.6g} where one process logs {expected:.6g}"
+    if len(values) < len(ranks) or not agree(f"{value:.6g}" for value in values.values()):
+        message += ": it is rank 0's own value"
+        fix = 'log it on every rank with sync_dist=True (and reduce_fx="sum" for a sum)'
+    elif near(factor, 1 / len(ranks)):
+        message += f", {factor_text(factor, len(ranks))} as much"
+        fix = 'the ranks\' parts of a total are averaged: pass reduce_fx="sum", or divide by the local count'
+    elif near(factor, len(ranks)):
+        message += f", {factor_text(factor, len(ranks))} as much"
+        fix = 'the ranks\' values are added up: pass reduce_fx="mean", or divide by the full count'
+    else:
+        fix = "log a torchmetrics object, or compute the value from lightning_ddp_guard.gather(predictions)"
+    return MetricParity.finding(
+        "error",
+        key,
+        f"{message}, for the same samples and weights.",
+        fix=fix,
+        consequence="The value, and any checkpoint or early stop that follows it, depends on the ranks.",
+        ranks=evidence({rank: f"{value:.6g}" for rank, value in values.items()}),
+        stage="parity",
+        step=len({step.batch for step in alone.steps}),
+    )
