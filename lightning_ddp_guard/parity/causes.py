@@ -1,42 +1,28 @@
 """From a gradient that differs to its cause, and the fix."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from lightning_ddp_guard.core.finding import Finding, Severity
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import first_few, plural
 from lightning_ddp_guard.parity import gradients, probes, rules
-from lightning_ddp_guard.parity.gradients import Comparison
-from lightning_ddp_guard.parity.records import Trace
-from lightning_ddp_guard.parity.store import Store
+from lightning_ddp_guard.parity.experiment import Experiment
+from lightning_ddp_guard.parity.gradients import factor_text, near
 
 ACCEPTED_BATCHNORM_SIZE = 16
 _GATHER = "lightning_ddp_guard.gather"
 
 
-def near(value: float, target: float) -> bool:
-    return math.isclose(value, target, rel_tol=0.02)
-
-
-def factor_text(factor: float, ranks: int) -> str:
-    names = {1 / ranks: "1/N", ranks: "N", 1 / ranks**2: "1/N^2", ranks**2: "N^2"}
-    known = next((name for value, name in names.items() if near(factor, value)), None)
-    return f"{factor:.3g} times" + (f" ({known}, for N = {ranks} ranks)" if known else "")
-
-
-@dataclass
 class Diagnosis:
     """Looks at the first step that differs; later ones may differ as its effect."""
 
-    ranks: list[Trace]
-    alone: Trace
-    comparisons: dict[int, Comparison]
-    store: Store
-
-    def __post_init__(self) -> None:
-        self.index, self.comparison = next((i, c) for i, c in self.comparisons.items() if c.differs)
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.ranks, self.alone = experiment, experiment.ranks, experiment.alone
+        self.index, self.comparison = next((i, c) for i, c in experiment.comparisons.items() if c.differs)
+        # In a fresh model all targets cost about the same, so a wrong weighting may show only later.
+        differing = [index for index, step in experiment.steps_like(self.index).items() if step.differs]
+        self.losses = next(filter(None, map(experiment.differing_losses, differing)), None)
         self.steps = [trace.steps[self.index] for trace in self.ranks]
         self.reference = self.alone.steps[self.index]
         self.tensors = [pair.name for pair in self.comparison.worst()]
@@ -53,6 +39,11 @@ class Diagnosis:
     @property
     def layers_agree(self) -> bool:
         return self.departure is None or self.departure.kind == "loss"
+
+    @property
+    def has_other_signs(self) -> bool:
+        """Whether anything but the gradient differs."""
+        return bool(self.departure or self.losses or self._unreduced() or self._buffer())
 
     def finding(self) -> Finding:
         if self.is_batchnorm and (found := self._layer()):
@@ -77,14 +68,6 @@ class Diagnosis:
         step = len({step.batch for step in self.alone.steps[: self.index + 1]}) - 1
         return rule.finding(severity, subject, message, fix=fix, stage="parity", step=step, **more)
 
-    def _losses(self) -> tuple[float, float] | None:
-        """The ranks' mean loss and one process's, for the first backward pass where they differ."""
-        for *on_ranks, alone in zip(*(step.losses for step in self.steps), self.reference.losses):
-            mean = sum(on_ranks) / len(on_ranks)
-            if not math.isclose(mean, alone, rel_tol=self.comparison.tolerance / 10):
-                return mean, alone
-        return None
-
     def _unreduced(self) -> Finding | None:
         names = [name for name in self.tensors if len({step.gradients.get(name) for step in self.steps}) > 1]
         if not names:
@@ -98,13 +81,12 @@ class Diagnosis:
         )
 
     def _scale(self) -> Finding | None:
-        optimizer = self.reference.optimizer
-        alike = [c for i, c in self.comparisons.items() if self.alone.steps[i].optimizer == optimizer]
+        alike = self.experiment.steps_like(self.index).values()
         factors = [comparison.constant_factor() for comparison in alike if comparison.differs]
         factor, ranks = factors[0], len(self.ranks)
         if factor is None or not all(other and near(other, factor) for other in factors):
             return None
-        if self._losses() is None and self.reference.losses and factor < 1:
+        if self.losses is None and self.reference.losses and factor < 1:
             fix = f"the loss is equal, so a gather drops the other ranks' gradient: use {_GATHER}(x)"
         elif near(factor, 1 / ranks):
             fix = (
@@ -117,13 +99,13 @@ class Diagnosis:
         return self._say(
             rules.GradientScale,
             "loss" if whole else self.tensors[0],
-            f"The ranks' gradient{part} is {factor_text(factor, ranks)} that of one process.",
+            f"The ranks' gradient{part} is that of one process times {factor_text(factor, ranks)}.",
             fix,
             consequence="The size of each update depends on the number of ranks.",
         )
 
     def _buffer(self) -> Finding | None:
-        for pair in gradients.pairs(self.store, self.reference.buffers, self.steps[0].buffers):
+        for pair in gradients.pairs(self.experiment.store, self.reference.buffers, self.steps[0].buffers):
             if pair.size > 1 and pair.squared_distance() > self.comparison.tolerance**2 * pair.reference:
                 return self._say(
                     rules.GradientMismatch,
@@ -137,15 +119,15 @@ class Diagnosis:
     def _layer(self) -> Finding | None:
         if (found := self.departure) is None or found.kind == "loss":
             return None
-        gap = "" if math.isnan(found.gap) else f" (by {found.gap * 100:.3g}% for rank 0's first)"
+        gap = (
+            "" if math.isnan(found.gap) else f" Rank 0's first sample is off by {found.gap * 100:.3g}% here."
+        )
         severity: Severity = "error"
         if found.module in self.ranks[0].replaced_layers:
-            message = f"sync_batchnorm=True replaced this layer and dropped its forward. Samples change{gap}."
+            message = f"sync_batchnorm=True replaced this layer and dropped its forward.{gap}"
             fix = "drop the flag and call lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm(model)"
         elif found.kind == "batchnorm":
-            message = (
-                f"BatchNorm takes statistics from a rank's own {found.rows}, which changes samples{gap}."
-            )
+            message = f"BatchNorm takes its statistics from a rank's own {found.rows} samples.{gap}"
             fix = "Trainer(sync_batchnorm=True), or accept it with --accept-batchnorm"
             if found.rows >= ACCEPTED_BATCHNORM_SIZE:
                 message += (
@@ -154,12 +136,12 @@ class Diagnosis:
                 severity = "warning"
         else:
             what = "The input that the step gives this module" if found.kind else "This module's output"
-            message = f"{what} for a sample depends on the rest of the rank's batch{gap}."
+            message = f"{what} for a sample depends on the rest of the rank's batch.{gap}"
             fix = f"take batch statistics over {_GATHER}(x), and mask padding out"
         return self._say(rules.BatchCoupledLayer, found.module, message, fix, severity)
 
     def _loss_or_unknown(self) -> Finding:
-        if losses := self._losses():
+        if losses := self.losses:
             layers = "" if self.alone.reordered else "The layers agree, but the loss depends on the batch: "
             return self._say(
                 rules.BatchCoupledLoss,

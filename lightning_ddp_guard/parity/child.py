@@ -117,7 +117,7 @@ def _run(job: Job) -> None:
         runpy.run_module(job.target, run_name="__main__", alter_sys=True)
     else:
         sys.path.insert(0, str(Path(job.target).resolve().parent))
-        runpy.run_path(job.target, run_name="__main__")
+        runpy.run_path(os.path.abspath(job.target), run_name="__main__")
 
 
 def _failure(error: BaseException) -> Failure:

@@ -46,6 +46,12 @@ class Experiment:
     def _first_replay(self) -> Trace:
         try:
             return self._replay("")
+        except NotComparable:
+            if not any(log.validates for log in self.ranks[0].loaders) or self._plan.split_validation:
+                raise
+            # It may be only the validation batches that cannot be joined, and they need not be.
+            self._plan = replace(self._plan, split_validation=True)
+            return self._first_replay()
         except ScriptFailed as error:
             first = error
         self._plan = replace(self._plan, group_of_one=True)
@@ -90,7 +96,13 @@ class Experiment:
     @cached_property
     def repeated(self) -> Trace:
         validate = bool(self.differing_metrics(self.alone))
-        return self._replay(" again, to measure rounding noise", measure_noise=True, validate=validate)
+        try:
+            return self._replay(" again, to measure rounding noise", measure_noise=True, validate=validate)
+        except ScriptFailed as error:
+            raise NotComparable(
+                f"The script ran once in one process, but the second time it {error.failure.summary}. Make it"
+                " safe to run again."
+            ) from None
 
     def split_validation(self) -> Trace | None:
         try:
@@ -103,6 +115,24 @@ class Experiment:
             if index in self.comparisons:
                 noise = gradients.pairs(self.store, ours.gradients, again.gradients)
                 self.comparisons[index] = replace(self.comparisons[index], repeated=noise)
+        # Rounding comes in rare jumps, as when a ReLU flips, so one step alone may not show it.
+        for index, comparison in self.comparisons.items():
+            noises = [other.noise for other in self.steps_like(index).values()]
+            self.comparisons[index] = replace(comparison, other_noise=max(noises))
+
+    def steps_like(self, index: int) -> dict[int, Comparison]:
+        """The steps of the same optimizer."""
+        steps = self.alone.steps
+        return {i: c for i, c in self.comparisons.items() if steps[i].optimizer == steps[index].optimizer}
+
+    def differing_losses(self, index: int) -> tuple[float, float] | None:
+        """The ranks' mean loss and one process's, for the step's first backward pass where they differ."""
+        tolerance = max(1e-5, self.comparisons[index].tolerance / 30, 2 * self.alone.loss_epsilon)
+        for *on_ranks, alone in zip(*(trace.steps[index].losses for trace in (*self.ranks, self.alone))):
+            mean = sum(on_ranks) / len(on_ranks)
+            if not math.isclose(mean, alone, rel_tol=tolerance, abs_tol=tolerance / 100):
+                return mean, alone
+        return None
 
     def ranks_got_the_same_samples(self) -> bool:
         training = [[log.passes for log in trace.loaders if not log.validates] for trace in self.ranks]

@@ -19,6 +19,16 @@ def tolerance(epsilon: float) -> float:
     return 1.5e-2 if epsilon > 2e-3 else 3e-3 if epsilon > 1e-5 else 3e-5 if epsilon > 1e-10 else 1e-6
 
 
+def near(value: float, target: float) -> bool:
+    return math.isclose(value, target, rel_tol=0.02)
+
+
+def factor_text(factor: float, ranks: int) -> str:
+    names = {1 / ranks: "1/N", ranks: "N", 1 / ranks**2: "1/N^2", ranks**2: "N^2"}
+    known = next((name for value, name in names.items() if near(factor, value)), None)
+    return f"{factor:.3g}" + (f" ({known}, for N = {ranks} ranks)" if known else "")
+
+
 @dataclass(frozen=True)
 class Pair:
     """One tensor's gradient in two runs, as inner products. `gap` is the other run's minus the reference."""
@@ -62,6 +72,7 @@ class Comparison:
     tensors: list[Pair]
     tolerance: float
     repeated: list[Pair] | None = None  # one process against itself, with slightly other weights
+    other_noise: float = 0.0  # from the other steps
 
     @property
     def norm(self) -> float:
@@ -77,7 +88,7 @@ class Comparison:
 
     @property
     def noise(self) -> float:
-        return self._relative(self.repeated or [])
+        return max(self._relative(self.repeated or []), self.other_noise)
 
     def outliers(self, factor: float = 1.0) -> list[Pair]:
         """The tensors that are not `factor` times the reference."""

@@ -45,6 +45,8 @@ def shapes_in(batch: Any) -> list[torch.Size]:
 def starts_with(whole: Any, part: Any) -> bool:
     """Whether every tensor of `part` is the leading corner of its counterpart. Scalars are left out."""
     larger, smaller = list(tensors_in(whole)), list(tensors_in(part))
+    if len(larger) > len(smaller) > 0:  # lists with a tensor for each sample, as in detection
+        larger, smaller = larger[:1], smaller[:1]
     if [tensor.dim() for tensor in larger] != [tensor.dim() for tensor in smaller]:
         return False
     corners = ((a[tuple(map(slice, b.shape))], b) for a, b in zip(larger, smaller) if b.dim())

@@ -128,7 +128,7 @@ class Replay:
             with self._randomness.loading():
                 if all(part.samples for part in parts):
                     return self._collate_union(parts)
-                self._trace.concatenated = True
+                self._trace.concatenated |= not self._validates
                 return self._concatenate(parts)
         except joining.Unjoinable as error:
             cause = "collate_fn is random" if parts[0].samples else "loader makes whole batches by itself"

@@ -6,8 +6,7 @@ from fnmatch import fnmatchcase
 
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.ranks import agree, evidence
-from lightning_ddp_guard.parity import gradients
-from lightning_ddp_guard.parity.causes import factor_text, near
+from lightning_ddp_guard.parity.gradients import factor_text, near, tolerance
 from lightning_ddp_guard.parity.records import Trace
 from lightning_ddp_guard.parity.rules import MetricParity
 
@@ -22,9 +21,9 @@ def same(key: str, one: Trace, other: Trace, exactly: bool = False) -> bool:
         return False
     left, right = one.metrics[key], other.metrics[key]
     # Lightning keeps logged values in float32, whatever the model's dtype.
-    tolerance = 1e-6 if exactly else max(1e-4, gradients.tolerance(one.epsilon))
+    allowed = 1e-6 if exactly else max(1e-4, tolerance(one.epsilon))
     both_nan = math.isnan(left) and math.isnan(right)
-    return both_nan or math.isclose(left, right, rel_tol=tolerance, abs_tol=0 if exactly else 1e-6)
+    return both_nan or math.isclose(left, right, rel_tol=allowed, abs_tol=0 if exactly else 1e-6)
 
 
 def finding(key: str, ranks: Sequence[Trace], alone: Trace) -> Finding:
@@ -36,17 +35,17 @@ def finding(key: str, ranks: Sequence[Trace], alone: Trace) -> Finding:
         message += ": it is rank 0's own value"
         fix = 'log it on every rank with sync_dist=True (and reduce_fx="sum" for a sum)'
     elif near(factor, 1 / len(ranks)):
-        message += f", {factor_text(factor, len(ranks))} as much"
+        message += f": a factor of {factor_text(factor, len(ranks))}"
         fix = 'the ranks\' parts of a total are averaged: pass reduce_fx="sum", or divide by the local count'
     elif near(factor, len(ranks)):
-        message += f", {factor_text(factor, len(ranks))} as much"
+        message += f": a factor of {factor_text(factor, len(ranks))}"
         fix = 'the ranks\' values are added up: pass reduce_fx="mean", or divide by the full count'
     else:
         fix = "log a torchmetrics object, or compute the value from lightning_ddp_guard.gather(predictions)"
     return MetricParity.finding(
         "error",
         key,
-        f"{message}, for the same samples and weights.",
+        f"For the same samples and weights, {message}.",
         fix=fix,
         consequence="The value, and any checkpoint or early stop that follows it, depends on the ranks.",
         ranks=evidence({rank: f"{value:.6g}" for rank, value in values.items()}),

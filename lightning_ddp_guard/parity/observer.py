@@ -78,6 +78,7 @@ class Observer(Callback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         self._losses.append(float(loss.detach().double().sum()))
+        self.trace.loss_epsilon = max(self.trace.loss_epsilon, torch.finfo(loss.dtype).eps)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any, *_: Any) -> None:
         if self._step_is_noted or self._prober is None:
@@ -102,7 +103,7 @@ class Observer(Callback):
         stepped = {step.batch for step in self.trace.steps}
         if self._batch in stepped:
             self._buffers = None
-        if len(stepped) >= self.seat.settings.steps or 0 <= trainer.max_steps <= trainer.global_step:
+        if len(stepped) >= self.seat.plan.steps or 0 <= trainer.max_steps <= trainer.global_step:
             trainer.should_stop = True  # Lightning validates before it stops
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:

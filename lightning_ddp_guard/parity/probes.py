@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.utils.rnn import PackedSequence
+from torchmetrics import Metric, MetricCollection
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.compat.layers import BatchNorm
@@ -20,7 +21,6 @@ from lightning_ddp_guard.parity.records import Probe
 
 MAX_PROBES = 4000  # for each step
 MAX_VALUES = 1024  # for each probe
-_BATCHNORM_GAP = 1e-3
 _LOSS_NAME = re.compile(r"loss|criterion", re.IGNORECASE)
 
 
@@ -44,7 +44,9 @@ class Prober:
 
     def __init__(self, model: nn.Module) -> None:
         self.epsilon = 0.0
-        self._names = {id(module): name for name, module in model.named_modules() if name}
+        # Metric objects depend on the batch by design, and take no part in the gradient.
+        watched = ((n, m) for n, m in model.named_modules() if not isinstance(m, Metric | MetricCollection))
+        self._names = {id(module): name for name, module in watched if name}
         self._probes: list[Probe] = []
         self._handles = [
             register_module_forward_pre_hook(lambda module, inputs: self._add(module, inputs, False)),
@@ -65,7 +67,8 @@ class Prober:
         shape, corner = (), None
         # A packed sequence is sorted by length, so its corner is another sample's in a larger batch.
         packed = isinstance(value, tuple) and any(isinstance(v, PackedSequence) for v in (value, *value))
-        if not packed and (tensor := next(tensors_in(value), None)) is not None:
+        tensors = (tensor for tensor in tensors_in(value) if tensor.dim() or tensor.requires_grad)
+        if not packed and (tensor := next(tensors, None)) is not None:
             if tensor.is_floating_point():
                 self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
             with suppress(RuntimeError, TypeError):  # complex, or without storage as under vmap
@@ -109,8 +112,9 @@ def first_departure(on_rank: list[Probe], alone: list[Probe], tolerance: float) 
         if not probe.is_output:
             running.append(probe)
         gap = _gap(probe, counterparts.get(key))
+        # BatchNorm is known to couple, and on large batches it moves a sample very little.
         is_batchnorm = probe.is_output and probe.kind == "batchnorm"
-        if gap > (_BATCHNORM_GAP if is_batchnorm else tolerance):
+        if gap > (tolerance / 10 if is_batchnorm else tolerance):
             return _blame(probe, running, gap)
         if probe.is_output:
             while running and running.pop().module != probe.module:
@@ -132,4 +136,4 @@ def _blame(probe: Probe, running: list[Probe], gap: float) -> Departure:
 def first_local_batchnorm(on_rank: list[Probe]) -> Departure | None:
     """For batches whose samples cannot be lined up, so that no gap can be measured."""
     found = next((probe for probe in on_rank if probe.kind == "batchnorm" and probe.shape), None)
-    return found and Departure(found.module, "batchnorm", math.nan, found.shape[0])
+    return Departure(found.module, "batchnorm", math.nan, found.shape[0]) if found else None

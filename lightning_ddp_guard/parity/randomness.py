@@ -28,7 +28,7 @@ _DROPPING_LAYER = re.compile(r"Dropout|DropPath|StochasticDepth|DropBlock")
 
 
 def switch_off_dropout_functions() -> None:
-    attention = F.scaled_dot_product_attention
+    attention: Callable[..., Any] = F.scaled_dot_product_attention
 
     @functools.wraps(attention)
     def without_dropout(*args: Any, **kwargs: Any) -> Any:

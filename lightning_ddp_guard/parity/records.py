@@ -109,6 +109,7 @@ class Trace:
     validation_draws: str = ""
     private_draws: set[str] = field(default_factory=set)  # "training", "validation"
     epsilon: float = 0.0  # of the coarsest dtype in use
+    loss_epsilon: float = 0.0
     replaced_layers: list[str] = field(default_factory=list)  # sync_batchnorm=True dropped their forward
     doubts: list[str] = field(default_factory=list)  # why a difference would not prove a fault
     notes: list[str] = field(default_factory=list)
@@ -121,6 +122,7 @@ class Trace:
 class Plan:
     """One run of the script: on the ranks, or in one process that replays `recorded`."""
 
+    steps: int
     recorded: tuple[Trace, ...] = ()
     validate: bool = True
     sync_batchnorm: bool = False

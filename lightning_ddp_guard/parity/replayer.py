@@ -11,7 +11,7 @@ from lightning_ddp_guard.parity import loaders
 from lightning_ddp_guard.parity.observer import Observer
 from lightning_ddp_guard.parity.records import NotComparable
 
-_NUDGE = 1e-5
+_NUDGE = 5e-6
 _SHARE_NUDGED_IN_16_BITS = 0.01
 _SAME_ON_ANY_SIZE = "Make it independent of the number of ranks."
 
@@ -59,14 +59,17 @@ class Replayer(Observer):
                             settings[name] = size * ranks
 
     def equalise(self, point: str, tensors: Mapping[str, Tensor]) -> None:
+        with self.randomness.loading():
+            self._load(point, tensors)
+
+    def _load(self, point: str, tensors: Mapping[str, Tensor]) -> None:
         nudge = self.seat.plan.measure_noise and point != "validation"
         for name, key in self.seat.plan.recorded[0].weights.get(point, {}).items():
             value, tensor = self.store.get(key), tensors.get(name)
             if tensor is None or tensor.shape != value.shape:
                 self.trace.doubts.append(f"The shape of {name} differs in one process. {_SAME_ON_ANY_SIZE}")
             elif nudge and isinstance(tensor, nn.Parameter) and value.is_floating_point():
-                with self.randomness.loading():
-                    compat.overwrite(tensor, _nudged(value))
+                compat.overwrite(tensor, _nudged(value))
             else:
                 compat.overwrite(tensor, value)
 

@@ -23,7 +23,8 @@ def _tensor_from(raw: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tens
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+    direct: list[type] = type.__subclasses__(cls)
+    for subclass in direct:
         yield subclass
         yield from _subclasses(subclass)
 

@@ -1,70 +1,23 @@
 """The whole check: what to run next, and what the results allow us to say."""
 
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from rich.text import Text
-
-from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.core.rule import RULES
-from lightning_ddp_guard.core.text import first_few, plural
+from lightning_ddp_guard.core.text import first_few
 from lightning_ddp_guard.parity import metrics
 from lightning_ddp_guard.parity.causes import Diagnosis
+from lightning_ddp_guard.parity.doubts import doubts_about_difference, doubts_about_match
 from lightning_ddp_guard.parity.experiment import Experiment, Progress
 from lightning_ddp_guard.parity.launch import Launcher
+from lightning_ddp_guard.parity.outcome import Outcome
 from lightning_ddp_guard.parity.records import CouldNotRun, Job, NotComparable, Plan, Settings
-from lightning_ddp_guard.parity.rules import MetricParity
-from lightning_ddp_guard.report import terminal
-from lightning_ddp_guard.report.document import Report
 
-_LARGEST_ROUNDING = 0.03  # faults start at about 0.05, so a larger error is never called a match
 _LARGEST_ERROR = 1e30  # JSON has no infinity
 _RANDOM = (
     "draws random numbers other than dropout, and they are not the same on the ranks and in one process. Draw"
     " them in the dataset, or switch them off for this check."
 )
-
-
-@dataclass
-class Outcome:
-    ranks: int
-    findings: list[Finding] = field(default_factory=list)
-    reasons: list[str] = field(default_factory=list)  # why something could not be compared
-    notes: list[str] = field(default_factory=list)
-    steps: int = 0
-    gradient_error: float | None = None
-    tolerance: float | None = None
-    gradients_agree: bool = False
-    metrics: list[str] = field(default_factory=list)  # those that were compared
-
-    @property
-    def verdict(self) -> str:
-        return "mismatch" if self.findings else "inconclusive" if self.reasons else "match"
-
-    def report(self) -> Report:
-        names = ("verdict", "gradient_error", "tolerance", "steps", "metrics", "notes")
-        section = {name: getattr(self, name) for name in names} | {"reason": " ".join(self.reasons)}
-        report = Report(self.ranks, sections={"parity": section})
-        for rule in (rule for rule in RULES.values() if rule.family == "parity"):
-            if rule is MetricParity:
-                passed, reason = bool(self.metrics), "no validation value was compared"
-            else:
-                passed, reason = self.gradients_agree, "the gradients were not shown to agree"
-            report.mark(rule.id, "passed" if passed else "skipped", "" if passed else reason)
-        for finding in self.findings:
-            report.add(finding)
-        return report
-
-    def texts(self) -> list[Text]:
-        texts = terminal.news_text(self.findings) + [Text()] * bool(self.findings)
-        texts += [terminal.remark(f"note: {note}") for note in self.notes]
-        texts += [terminal.remark(f"cannot compare: {reason}") for reason in self.reasons]
-        summary = f"{self.verdict}: {self.ranks} ranks against one process"
-        if self.gradient_error is not None:
-            summary += f", {plural(self.steps, 'optimizer step')}, gradient error {self.gradient_error:.1e}"
-            summary += f" (tolerance {self.tolerance:.1e}), {plural(len(self.metrics), 'validation value')}"
-        return [*texts, terminal.remark(summary)]
 
 
 def check(job: Job, settings: Settings, progress: Progress) -> Outcome:
@@ -73,7 +26,7 @@ def check(job: Job, settings: Settings, progress: Progress) -> Outcome:
         launcher = Launcher(job, settings, Path(folder))
         try:
             experiment = Experiment(
-                launcher, settings, Plan(sync_batchnorm=settings.accept_batchnorm), progress
+                launcher, settings, Plan(settings.steps, sync_batchnorm=settings.accept_batchnorm), progress
             )
             outcome.notes += experiment.ranks[0].notes
             if settings.accept_batchnorm:
@@ -95,7 +48,7 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
 
     def diagnose() -> Diagnosis | None:
         differs = any(comparison.differs for comparison in comparisons.values())
-        return Diagnosis(ranks, alone, comparisons, experiment.store) if differs else None
+        return Diagnosis(experiment) if differs else None
 
     diagnosis = diagnose()
     # A BatchNorm that turns equal input into other output is proof, whatever else goes on in the step.
@@ -109,7 +62,7 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
             experiment.allow_for_noise()
             diagnosis = diagnose()
             is_batchnorm = diagnosis is not None and diagnosis.is_batchnorm
-            doubts += _doubts(experiment, diagnosis)
+            doubts += doubts_about_difference(diagnosis) if diagnosis else doubts_about_match(experiment)
     worst = max(comparisons.values(), key=lambda comparison: comparison.error)
     outcome.steps, outcome.tolerance = len(comparisons), min(worst.allowed, _LARGEST_ERROR)
     outcome.gradient_error = min(worst.error, _LARGEST_ERROR)
@@ -124,28 +77,6 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
     else:
         outcome.gradients_agree = True
     return is_batchnorm and not doubts
-
-
-def _doubts(experiment: Experiment, diagnosis: Diagnosis | None) -> list[str]:
-    judged = [diagnosis.comparison] if diagnosis else list(experiment.comparisons.values())
-    worst = max(judged, key=lambda comparison: comparison.error)
-    if diagnosis is None:
-        too_noisy = worst.error > _LARGEST_ROUNDING
-    else:
-        too_noisy = worst.noise > _LARGEST_ROUNDING and worst.error < 10 * worst.noise
-    if too_noisy:
-        return [
-            f"Two runs in one process differ by {worst.noise:.1e}, so an error of"
-            f" {worst.error:.1e} decides nothing. Use precision 32 or 64, and seed all that the step draws."
-        ]
-    if diagnosis is None:
-        return []
-    if experiment.alone.concatenated and not diagnosis.layers_agree and not diagnosis.is_batchnorm:
-        return [
-            "The loader makes whole batches by itself, and their first dimension may not be the samples."
-            " Let a DataLoader batch single samples."
-        ]
-    return experiment.ranks[0].doubts + experiment.alone.doubts
 
 
 def _judge_metrics(experiment: Experiment, settings: Settings, outcome: Outcome) -> None:
@@ -186,10 +117,9 @@ def _look_past_batchnorm(
     launcher: Launcher, settings: Settings, progress: Progress, outcome: Outcome
 ) -> None:
     beyond = Outcome(settings.ranks)
+    plan = Plan(min(settings.steps, 2), validate=False, sync_batchnorm=True)  # a queue shows at the second
     try:
-        _judge_gradients(
-            Experiment(launcher, settings, Plan(validate=False, sync_batchnorm=True), progress), beyond
-        )
+        _judge_gradients(Experiment(launcher, settings, plan, progress), beyond)
     except NotComparable as error:
         beyond.reasons.append(str(error))
     except CouldNotRun:
