@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from lightning_ddp_guard.core.rule import RULES, rule_named
+from lightning_ddp_guard.parity import command as parity
 from lightning_ddp_guard.report import files, html, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
 
@@ -57,6 +58,9 @@ def _report(arguments: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ddp-guard", description="Find the silent faults of multi-GPU jobs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    compare = commands.add_parser("parity", help="check that N ranks compute what one process would")
+    parity.add_arguments(compare)
+    compare.set_defaults(run=parity.run)
     commands.add_parser("rules", help="list the rules").set_defaults(run=_rules)
     explain = commands.add_parser("explain", help="say what a rule measures and how to fix what it finds")
     explain.add_argument("rule", metavar="RULE")

@@ -1,10 +1,15 @@
 """`lightning.pytorch` and `pytorch_lightning`, which may both be installed, at different versions."""
 
 import importlib
+import inspect
+from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_guard.core.text import suggest
 
 
 def _installed() -> list[ModuleType]:
@@ -33,3 +38,20 @@ def classes(path: str) -> tuple[type, ...]:
 
 def namespace_of(trainer: Any) -> ModuleType:
     return next(namespace for namespace in NAMESPACES if isinstance(trainer, namespace.Trainer))
+
+
+def _arguments(cls: type) -> set[str]:
+    methods = (vars(base).get("__init__") for base in cls.__mro__[:-1])
+    return {name for method in methods if method for name in inspect.signature(method).parameters}
+
+
+def takes_argument(cls: type, name: str) -> bool:
+    return name in _arguments(cls)
+
+
+def check_ddp_arguments(strategy: type, given: Iterable[str]) -> None:
+    """Lightning hands unknown arguments to DDP, where a typo would fail only after every rank has started."""
+    valid = (_arguments(strategy) | _arguments(DistributedDataParallel)) - {"self", "args", "kwargs", "module"}
+    for name in given:
+        if name not in valid:
+            raise TypeError(f"{strategy.__name__} takes no argument {name!r}. {suggest(name, valid)}")

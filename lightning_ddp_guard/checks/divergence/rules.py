@@ -1,0 +1,174 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.text import first_few, plural
+
+FAMILY = "DivergenceGuard"
+
+
+class DivergedWeights(Rule, family=FAMILY):
+    """Parameters differ between ranks.
+
+    An error when any parameter, frozen ones too, differs by even one bit. Healthy ranks are equal to the
+    bit, and DDP never compares or copies weights after the start. Each rank then trains its own model on
+    gradients averaged with other models, and the checkpoint holds rank 0's alone.
+
+    Weights are compared at every audit, before every checkpoint, and before a later `fit`, `validate` or
+    `test` copies rank 0's over the evidence. That last case is a note when rank 0 alone loaded new weights.
+    The finding names the tensors, the odd ranks by majority, the size of the gap, and the last step known
+    equal. Tensors that DDP is told to ignore, and local SGD, are left out.
+
+    Fix: find the code that writes to the parameter from rank-local data, or on some ranks only. Give it the
+    same input everywhere (`lightning_ddp_guard.gather`), or broadcast the result. If no code does, suspect
+    the odd rank's hardware.
+    """
+
+
+class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
+    """An optimizer step used gradients that differ between ranks.
+
+    An error once the tensors that were stepped differ too. DDP averages the gradients of the parameters
+    that required them when it wrapped the model, which is before `configure_optimizers`. It misses a
+    backbone that is unfrozen later (stock `BackboneFinetuning`), a plain tensor in the optimizer, a module
+    that a callback trains, and `loss.backward()` in place of `self.manual_backward(loss)`.
+
+    Fix: make every trained tensor a parameter that requires gradients when `fit` starts. To hold a part
+    still, keep it out of the optimizer or give it a rate of 0.
+
+    The repair copies rank 0's values of such tensors once, and averages their gradients after each synced
+    backward pass, so before clipping; a callback's own optimizer gets them averaged just before its step.
+    It leaves a plain `loss.backward()` alone.
+    """
+
+
+class DivergedOptimizer(Rule, family=FAMILY):
+    """Rates, settings, step counts or state of an optimizer differ.
+
+    An error. Ranks apply the same gradient in different ways, so their weights part. Usual causes are a
+    scheduler fed with a rank-local value, a step that one rank skips, and hyperparameters drawn on each rank.
+
+    Settings and step counts are compared at every audit. State tensors are compared once weights differ,
+    so sharded state, which leaves them equal, is fine.
+
+    Fix: take every decision about the optimizer from values that all ranks share.
+    """
+
+
+class MismatchedConfig(Rule, family=FAMILY):
+    """Ranks were not set up alike.
+
+    An error when the names, order, shapes or dtypes of parameters or buffers differ, or a Trainer setting
+    that shapes the loop. DDP pairs tensors by position, so two of one shape in another order are silently
+    exchanged. A warning for numeric hyperparameters and library versions. A note for paths, seeds, rank ids
+    and other text. Text is compared by digest and never shown, nor is a number whose name looks like a secret.
+
+    Fix: build the model and the Trainer from one config on every rank. Sort whatever comes from a `set` or
+    a directory listing, and draw a trial's hyperparameters once, before the ranks start.
+    """
+
+
+def differing(tables: Mapping[int, Mapping[str, Any]]) -> list[str]:
+    """The names whose values differ, of those that every table gives a value for."""
+    first, *others = tables.values()
+    return [
+        name
+        for name, value in first.items()
+        if all(table.get(name) is not None for table in (first, *others))
+        and any(table[name] != value for table in others)
+    ]
+
+
+def spread(values: Mapping[int, Any], digests: Sequence[str]) -> list[Any]:
+    """Values from one rank of each kind, given to every rank of that kind."""
+    known = {digests[rank]: value for rank, value in values.items()}
+    return [known.get(digest, "something else") for digest in digests]
+
+
+def diverged_weights(names: list[str], digests: Sequence[str], gap: str, equal_at: str) -> Finding:
+    odd = ranks.odd_ranks(digests)
+    if len(odd) == len(digests):
+        versions = list(ranks.groups(digests))
+        where, lines = "between ranks, with no majority", [f"version {versions.index(d) + 1}" for d in digests]
+    else:
+        strays = set(odd)
+        where = f"on {ranks.named(odd)}"
+        lines = ["differs from the majority" if r in strays else "the majority" for r in range(len(digests))]
+    return DivergedWeights.finding(
+        "error",
+        names[0],
+        f"Weights differ {where}, in {plural(len(names), 'tensor')}: {first_few(names)}. {gap} {equal_at}",
+        ranks=ranks.evidence(lines),
+        consequence="The ranks now train different models, and a checkpoint would hold rank 0's alone.",
+        fix="find what writes to these from rank-local data or on some ranks only; give it the same input"
+        " everywhere (lightning_ddp_guard.gather), or broadcast the result",
+    )
+
+
+def unsynced_gradients(names: list[str], origin: str, digests: Sequence[str]) -> Finding:
+    cause, fix = {
+        "frozen": (
+            "They did not require gradients when DDP wrapped the model, so its reducer does not hold them.",
+            "leave them trainable when fit starts and hold them still with a rate of 0, or pass"
+            ' fix=["unsynced-gradients"]',
+        ),
+        "foreign": (
+            "They were not parameters of the model when DDP wrapped it, so its reducer does not hold them.",
+            "make them parameters of the LightningModule in __init__ or setup(), trained in training_step,"
+            ' or pass fix=["unsynced-gradients"]',
+        ),
+        "reducer": (
+            "DDP holds them, so the backward pass was not synced, or the gradients were changed after it.",
+            "call self.manual_backward(loss), not loss.backward(); keep the last backward pass before a step"
+            " outside no_sync; change gradients only in ways that are the same on every rank",
+        ),
+    }[origin]
+    kinds = list(ranks.groups(digests))
+    return UnsyncedGradients.finding(
+        "error",
+        names[0],
+        f"{plural(len(names), 'tensor')} stepped on rank-local gradients: {first_few(names)}. {cause}",
+        ranks=ranks.evidence([f"its own result, version {kinds.index(d) + 1}" for d in digests[:64]]),
+        consequence="Each rank trains its own copy on its own share of the data.",
+        fix=fix,
+        explains=(DivergedWeights.id, DivergedOptimizer.id),
+    )
+
+
+def diverged_optimizer(names: list[str], values: Sequence[str]) -> Finding:
+    return DivergedOptimizer.finding(
+        "error",
+        names[0],
+        f"The optimizers differ between ranks in {first_few(names)}.",
+        ranks=ranks.evidence(values),
+        consequence="The same gradient moves each rank's weights differently.",
+        fix="step, skip and set rates alike on every rank, from values that all ranks share"
+        " (sync_dist=True, self.all_gather)",
+        explains=(DivergedWeights.id,),
+    )
+
+
+def mismatched_config(severity: Severity, what: str, names: list[str], values: Sequence[str]) -> Finding:
+    consequence, fix = {
+        "tensors": (
+            "DDP pairs tensors by position, so it copies and averages the wrong ones.",
+            "register parameters and buffers alike and in one order on every rank; sort any set or listing",
+        ),
+        "Trainer settings": ("The ranks run different loops.", "give every rank's Trainer the same arguments"),
+        "hyperparameters": (
+            "The ranks may be training towards different ends." if severity != "info" else "",
+            "choose hyperparameters once, before the ranks start, and pass them to all",
+        ),
+        "library versions": ("The same step may compute differently.", "install the same versions on every node"),
+    }[what]
+    return MismatchedConfig.finding(
+        severity,
+        names[0],
+        f"The ranks' {what} differ: {first_few(names)}.",
+        ranks=ranks.evidence(values),
+        consequence=consequence,
+        fix=fix,
+        explains=(DivergedOptimizer.id, DivergedWeights.id) if what != "library versions" else (),
+    )

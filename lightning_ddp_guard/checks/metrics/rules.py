@@ -1,0 +1,207 @@
+import math
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.text import plural, words_of
+
+FAMILY = "MetricSyncGuard"
+NOTICEABLE = 0.001
+
+_SCORES = set(
+    "f1 fbeta fscore f1score auroc auc auprc aupr roc ap map precision recall specificity sensitivity iou miou"
+    " jaccard dice mcc kappa bleu fid kid r2 rmse pearson spearman corr correlation median std perplexity ppl"
+    " eer ece wer cer".split()
+)
+_LOCAL = set("time timing sec secs seconds ms duration latency throughput speed fps mem memory util rank gpu".split())
+
+
+class UnsyncedMetric(Rule, family=FAMILY, repairable=True):
+    """An epoch-level value differs between ranks.
+
+    A warning: the logger gets rank 0's share of the data. Values that agree, `rank_zero_only=True` and
+    step-level progress values are fine, and timings and memory figures are a note.
+
+    Fix: for a mean, a sum, a minimum or a maximum, pass `sync_dist=True`. A score such as F1 or AUROC cannot
+    be averaged, so log a torchmetrics object. A local sum over the global size needs `reduce_fx="sum"` too.
+
+    The repair combines the ranks' values, weighted by their batch sizes, and computes logged torchmetrics
+    objects over all ranks. It leaves a number that is named like such a score alone. A mean that is logged once
+    at the end of the epoch gets equal weights unless `batch_size` is given.
+    """
+
+
+class UnsyncedMonitor(Rule, family=FAMILY, repairable=True):
+    """A checkpoint, early stop or plateau scheduler acts on a rank-local value.
+
+    An error. `ReduceLROnPlateau` then splits the ranks' rates, and with them the weights; `ModelCheckpoint`
+    saves only when every rank improves; `EarlyStopping` stops when any rank wants to.
+
+    Fix: sync the monitored value, as for `unsynced-metric`. The repair does so before the monitor reads it,
+    except for a scheduler that you step yourself.
+    """
+
+
+class MismatchedLogKeys(Rule, family=FAMILY):
+    """Ranks log different synced keys, or log them in another order.
+
+    An error. Reductions pair by position, not by name, so keys in another order blend silently, and one key
+    more hangs the job. Epoch-level keys are compared before they are reduced; step-level keys after an
+    audited batch.
+
+    Fix: log every synced key on every rank, in one order. For a key that a rank may have no value for, log
+    0 with `batch_size=0`, or use a torchmetrics object.
+    """
+
+
+class BiasedMetricMean(Rule, family=FAMILY, repairable=True):
+    """Lightning's rounded sample count skews a synced mean.
+
+    A warning, or a note under 0.1%. Lightning averages the ranks' sample counts as integers, so when the total
+    does not divide by the number of ranks the mean is too large: a constant 1 is logged as 1.25 for 2 + 3 samples.
+
+    Fix: log a `torchmetrics.MeanMetric`, updated with `weight=batch_size`. The repair logs the exact mean.
+    """
+
+
+class PaddedEvaluation(Rule, family=FAMILY, repairable=True):
+    """Evaluation scores some samples twice.
+
+    A warning, or a note under 0.1% outside `test`. `DistributedSampler` repeats samples until the set divides
+    by the number of ranks, and they count towards every metric.
+
+    Fix: run the final evaluation on one device, or use the repair. It drops the padding, and reduces logged
+    values by name, so a rank may have one batch fewer or none. Where the evaluation's own code has collectives
+    that uneven batches could hang, it declines and the finding stands.
+    """
+
+
+class UnresetMetric(Rule, family=FAMILY):
+    """A torchmetrics object carries state from one evaluation into the next.
+
+    A warning when an object that is updated in evaluation steps, and then computed, began with earlier updates
+    in it, the sanity check's too. Lightning resets only objects that are passed to `self.log` themselves. An
+    object that is only called for its batch value is fine, and so is a best-so-far tracker.
+
+    Fix: call `reset()` after `compute()`, or log the object.
+    """
+
+
+def is_score(name: str) -> bool:
+    """Whether the mean of the ranks' values would not be the value."""
+    words = words_of(name)
+    return bool(words & _SCORES) and "loss" not in words
+
+
+def is_local_by_nature(name: str) -> bool:
+    return bool(words_of(name) & _LOCAL)
+
+
+def differ(values: Sequence[float]) -> bool:
+    first = values[0]
+    return not all(math.isclose(v, first, rel_tol=1e-5, abs_tol=1e-9) or v != v and first != first for v in values)
+
+
+def how_to_sync(name: str, source: str) -> str:
+    """`source` is "object", "step" or "epoch": what was logged, or where."""
+    if source == "object":
+        return "make the torchmetrics object with sync_on_compute=True; sync_dist has no effect on it"
+    if is_score(name):
+        return "update a torchmetrics object in the step and log that; an average of the ranks' scores is not the score"
+    if source == "step":
+        return "pass sync_dist=True to self.log, with batch_size"
+    return (
+        'pass sync_dist=True if this is a mean over the rank\'s own samples; add reduce_fx="sum" if it is a count, or'
+        " a sum over the size of the whole dataset; for any other score, log a torchmetrics object"
+    )
+
+
+def _shown(values: Sequence[float | None]) -> dict[str, str]:
+    return ranks.evidence(["not logged" if value is None else f"{value:.6g}" for value in values])
+
+
+def unsynced_metric(name: str, values: Sequence[float], source: str) -> Finding:
+    return UnsyncedMetric.finding(
+        "info" if is_local_by_nature(name) else "warning",
+        name,
+        "This epoch-level value differs between ranks.",
+        ranks=_shown(values),
+        consequence=f"The logger and the progress bar show rank 0's value, from 1 in {len(values)} of the samples.",
+        fix=how_to_sync(name, source),
+    )
+
+
+def unsynced_monitor(name: str, kind: str, values: Sequence[float | None], source: str) -> Finding:
+    actor, harm = {
+        "plateau": ("ReduceLROnPlateau", "Ranks will lower their rates at different times, and their weights will part."),
+        "checkpoint": ("ModelCheckpoint", "It saves only when every rank improves, so the best model can be lost."),
+        "early stop": ("EarlyStopping", "Training stops as soon as any one rank's share stops improving."),
+    }[kind]
+    return UnsyncedMonitor.finding(
+        "error",
+        name,
+        f"{actor} acts on a value that differs between ranks.",
+        ranks=_shown(values),
+        consequence=harm,
+        fix="log it on every rank, with sync_dist=True" if None in values else how_to_sync(name, source),
+        explains=("diverged-optimizer", "diverged-weights") if kind == "plateau" else (),
+    )
+
+
+def mismatched_keys(keys: Sequence[Sequence[str]], reduced: bool) -> Finding:
+    place = next(index for index, column in enumerate(zip_longest(*keys)) if not ranks.agree(column))
+    at_place = [own[place] if place < len(own) else "" for own in keys]
+    odd = next(name for name in reversed(ranks.groups(at_place)) if name)
+    same_set = ranks.agree(sorted(own) for own in keys)
+    blend = "were blended" if reduced else "would be blended"
+    return MismatchedLogKeys.finding(
+        "error",
+        odd,
+        f"The ranks log their synced keys in different orders, from key {place + 1} on."
+        if same_set
+        else f"The ranks do not log the same synced keys, from key {place + 1} on.",
+        ranks=ranks.evidence([", ".join(own[place : place + 3]) or "no more keys" for own in keys]),
+        consequence=f"Reductions pair by position: different keys {blend}, and an unpaired one hangs the job.",
+        fix="log the keys in one order on every rank; sort any dict or set that they come from"
+        if same_set
+        else "log every synced key on every rank; where a rank has no value, log 0.0 with batch_size=0",
+        explains=("collective-mismatch", "stalled-rank"),
+    )
+
+
+def biased_mean(name: str, logged: float, exact: float, counts: Sequence[float]) -> Finding:
+    skew = abs(logged / exact - 1)
+    return BiasedMetricMean.finding(
+        "warning" if skew >= NOTICEABLE else "info",
+        name,
+        f"Lightning logged {logged:.6g} for a mean that is {exact:.6g}, because it rounds down the ranks' average"
+        " sample count.",
+        ranks=ranks.evidence([plural(count, "sample") for count in counts]),
+        consequence=f"The value is off by {skew:.2%}.",
+        fix='log a torchmetrics.MeanMetric, updated with weight=batch_size, or pass fix=["biased-metric-mean"]',
+    )
+
+
+def padded_evaluation(subject: str, size: int, counts: Sequence[int], testing: bool, declined: bool) -> Finding:
+    extra = sum(counts) - size
+    repair = "; the repair declined, as the evaluation has collectives" if declined else ', or pass fix=["padded-evaluation"]'
+    return PaddedEvaluation.finding(
+        "warning" if testing or extra / size >= NOTICEABLE else "info",
+        subject,
+        f"The ranks scored {sum(counts):,} samples of a set of {size:,}: the sampler repeats {extra:,} to even them out.",
+        ranks=ranks.evidence([plural(count, "sample") for count in counts]),
+        consequence=f"Metrics can be off by up to {extra / size:.2%}, and change with the number of ranks.",
+        fix=f"evaluate on one device, or on a number of ranks that divides {size:,}{repair}",
+    )
+
+
+def unreset_metric(name: str, updates: int) -> Finding:
+    return UnresetMetric.finding(
+        "warning",
+        name,
+        f"This torchmetrics object began the evaluation with {plural(updates, 'earlier update')} in its state.",
+        consequence="Its value mixes this evaluation with earlier ones, and lags behind the model.",
+        fix="call its reset() after compute(), or pass the object itself to self.log",
+    )

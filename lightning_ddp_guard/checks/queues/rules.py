@@ -1,0 +1,80 @@
+from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.text import first_few, plural
+
+FAMILY = "QueueGuard"
+
+
+class UngatheredQueue(Rule, family=FAMILY):
+    """A queue or memory bank takes each rank's own keys.
+
+    An error where DDP's buffer broadcast then throws away all but rank 0's; a warning where the ranks'
+    queues are independent (no broadcast, manual optimization, or a plain attribute).
+
+    A queue is found by how one step writes it: a batch's worth of rows or columns replaced, or all of them
+    shifted along. Its name does not matter, nor whether it is persistent, made late or rebound each step.
+    A plain attribute that is written in place counts only if it is named like a queue, bank or memory.
+    `QueueGuard(queues=[globs])` names more.
+
+    Fix: enqueue `lightning_ddp_guard.gather(keys)`, and move the pointer by the gathered size. With lightly,
+    pass `gather_distributed=True`.
+    """
+
+
+class RankLocalState(Rule, family=FAMILY):
+    """A buffer drifts apart, or a tensor attribute differs from the start.
+
+    A warning. A codebook, centre or moving average that is updated from the local batch is either
+    overwritten with rank 0's at the next forward, or left different on each rank. A plain tensor attribute,
+    such as a random projection, is never copied from rank 0 at all. The statistics of normalisation layers
+    and quantisation observers, torchmetrics states, and outputs cached on the module are left out.
+
+    Fix: update the buffer from `lightning_ddp_guard.gather(values)`, or all-reduce the update. Register a
+    constant tensor with `register_buffer`, so that DDP copies rank 0's.
+    """
+
+
+def ungathered_queue(name: str, keys: list[int], overwritten: bool, library: str) -> Finding:
+    world = len(keys)
+    fix = "enqueue lightning_ddp_guard.gather(keys); with lightly, pass gather_distributed=True"
+    if library == "lightly":
+        fix = "pass gather_distributed=True to lightly's loss or memory bank"
+    elif library == "pl_bolts":
+        fix = 'lightning-bolts gathers only under a DDPStrategy: use strategy="ddp_guard" or "ddp"'
+    message = f"Each rank enqueued its own {plural(keys[0], 'key')}; the global batch has {sum(keys):,}."
+    if not keys[0]:
+        message = "Each rank wrote its own values to this queue."
+    if overwritten:
+        lines = ["kept", *["overwritten by DDP's buffer broadcast at the next forward"] * (world - 1)]
+        harm = f"{world - 1} of every {world} negatives are thrown away, and the rest are {world} times staler."
+    else:
+        lines = ["keeps a queue of its own"] * world
+        harm = f"A rank never meets the others' keys, and its negatives are {world} times staler."
+    return UngatheredQueue.finding(
+        "error" if overwritten else "warning", name, message, ranks=ranks.evidence(lines), consequence=harm, fix=fix
+    )
+
+
+def drifting_buffers(names: list[str], world: int, overwritten: bool) -> Finding:
+    rest = "overwritten by DDP's buffer broadcast at the next forward" if overwritten else "keeps its own value"
+    return RankLocalState.finding(
+        "warning",
+        names[0],
+        f"A training step leaves {plural(len(names), 'buffer')} different on each rank: {first_few(names)}.",
+        ranks=ranks.evidence(["kept, and saved in checkpoints", *[rest] * (world - 1)]),
+        consequence=f"What is saved has seen 1 in {world} of the samples.",
+        fix="update it from lightning_ddp_guard.gather(values), or all-reduce the update",
+    )
+
+
+def differing_attributes(names: list[str], digests: list[str]) -> Finding:
+    versions = {digest: number for number, digest in enumerate(ranks.groups(digests), 1)}
+    return RankLocalState.finding(
+        "warning",
+        names[0],
+        f"{plural(len(names), 'tensor attribute')} differed between ranks from the start: {first_few(names)}.",
+        ranks=ranks.evidence([f"version {versions[digest]}" for digest in digests]),
+        consequence="DDP copies only parameters and buffers from rank 0, so each rank computes something else.",
+        fix="register it with self.register_buffer(name, tensor)",
+    )

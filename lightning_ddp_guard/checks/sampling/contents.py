@@ -1,0 +1,87 @@
+"""Digests of the samples in a batch. No sample is kept or sent."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from lightning_ddp_guard.runtime import batches
+
+MAX_ROW_VALUES = 1 << 14
+_PATTERN = 6
+_PATTERNS_NEEDED = 24
+
+
+class Leaf(NamedTuple):
+    digest: int
+    tag: int | None  # the value of a whole number, or the digest of a text: what augmentation leaves alone
+    is_number: bool = False
+
+
+Sample = dict[str, Leaf]
+
+
+def samples_of(batch: Any, size: int | None, rows: Sequence[int]) -> list[Sample]:
+    """The chosen rows, leaf by leaf. A batch without rows counts as one sample. Device tensors are left out."""
+    leaves = {path: leaf for path, leaf in batches.leaves(batch).items() if _readable(leaf)}
+    by_row = {path: leaf for path, leaf in leaves.items() if len(leaf) == size}
+    if not by_row:
+        return [{path: _leaf(leaf) for path, leaf in leaves.items()}] if leaves and 0 in rows else []
+    return [{path: _leaf(leaf[row]) for path, leaf in by_row.items()} for row in rows]
+
+
+def _readable(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        return leaf.is_cpu and leaf.layout is torch.strided and not (leaf.is_nested or leaf.is_quantized)
+    return not isinstance(leaf, np.ndarray) or not leaf.dtype.hasobject
+
+
+def _leaf(value: Any) -> Leaf:
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        flat = (value.detach().as_subclass(Tensor) if isinstance(value, Tensor) else value).reshape(-1)
+        if len(flat) != 1:
+            flat = flat[:: (len(flat) // MAX_ROW_VALUES) | 1]
+            if isinstance(flat, Tensor):
+                flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy()
+            return Leaf(xxhash.xxh3_64_intdigest(flat.tobytes()), None)
+        value = flat.item()
+    digest = xxhash.xxh3_64_intdigest(repr(value).encode(errors="replace"))
+    if isinstance(value, int):
+        return Leaf(digest, value, is_number=True)
+    return Leaf(digest, digest if isinstance(value, str | bytes) else None)
+
+
+def varying_leaves(samples: Sequence[Sample]) -> list[str]:
+    paths = dict.fromkeys(path for sample in samples for path in sample)
+    return [path for path in paths if len({sample.get(path) for sample in samples}) > 1]
+
+
+def telling_leaves(samples: Sequence[Sample], indices: Sequence[int | None]) -> list[str]:
+    """The labels and ids that two different datasets would not share by design.
+
+    Counters, sorted labels, round-robin classes and functions of the index are all too regular to tell.
+    """
+    found = []
+    for path in varying_leaves(samples):
+        leaves = [sample.get(path) for sample in samples]
+        tags = [leaf.tag for leaf in leaves if leaf is not None and leaf.tag is not None]
+        if len(tags) < len(samples):
+            continue
+        numbers = all(leaf is not None and leaf.is_number for leaf in leaves)
+        known = sorted((index, tag) for index, tag in zip(indices, tags) if index is not None)
+        if numbers and len(known) == len(tags):
+            tags, span = [tag for _, tag in known], max(tags) - min(tags) + 1
+            if tags == sorted(tags) or len({(tag - index) % span for index, tag in known}) == 1:
+                continue
+        steps = [b - a for a, b in zip(tags, tags[1:])] if numbers else tags
+        if len({tuple(steps[i : i + _PATTERN]) for i in range(len(steps) - _PATTERN + 1)}) >= _PATTERNS_NEEDED:
+            found.append(path)
+    return found
+
+
+def signature(sample: Sample, paths: Sequence[str]) -> int:
+    """48 bits, which JSON carries briefly."""
+    return hash(tuple(sample[path].digest if path in sample else 0 for path in paths)) & (1 << 48) - 1

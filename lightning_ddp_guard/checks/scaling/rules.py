@@ -1,0 +1,170 @@
+from lightning_ddp_guard.checks.scaling.noise import MIN_SAMPLES, Estimate
+from lightning_ddp_guard.checks.scaling.reference import Reference
+from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.text import plural
+
+FAMILY = "LRScalingGuard"
+
+
+class UnscaledLr(Rule, family=FAMILY, repairable=True):
+    """The learning rate does not follow the global batch.
+
+    With `LRScalingGuard(reference_lr, reference_batch_size, rule)`: an error when the peak rate is more than
+    10% away from what `rule` gives for the global batch (batch x ranks x accumulation). `rule` is `"linear"`,
+    `"sqrt"`, `"none"`, a function from the ratio of the batches to a factor, or `"auto"`, under which anything
+    from sqrt to linear passes, and advice and repair are linear for SGD and LARS and sqrt for the rest.
+
+    The peak is read from the scheduler, so a warm-up is fine. A rate that is set by hand is judged too low
+    only once it has stopped rising. It is enough that one parameter group fits. Give a list of rates to judge
+    each optimizer by its own; with one rate, an optimizer left at exactly that rate is a warning.
+
+    Without a reference it is a note with the numbers, or a warning when a resume changes the global batch
+    and not the rate.
+
+    Fix: set the rate that the finding gives. The repair scales every group and its schedulers before the
+    first step; a resumed rate that already fits is left alone.
+    """
+
+
+class ScheduleLengthMismatch(Rule, family=FAMILY):
+    """The schedule is about world-size times longer or shorter than the run.
+
+    A warning, for schedulers that step with the optimizer, `LambdaLR` included. A length taken from
+    `len(loader)` before Lightning shards it is N times too long, so the rate never comes down. One that is
+    divided twice ends after 1/N of the run. Warm-ups, cycles, staircases and endless decay are fine, and runs
+    with `limit_train_batches` are not judged.
+
+    Fix: size it with `self.trainer.estimated_stepping_batches`.
+    """
+
+
+class ShortAccumulationWindow(Rule, family=FAMILY):
+    """An optimizer step accumulates fewer batches than it divides by.
+
+    A warning when a rank's epoch is shorter than `accumulate_grad_batches`, which more ranks can bring
+    about; a note when only the epoch's last window is short. Lightning steps at the end of the epoch and
+    still divides the loss by the full window.
+
+    Fix: divide `accumulate_grad_batches` by the number of ranks.
+    """
+
+
+class ScalingEfficiency(Rule, family=FAMILY):
+    """What the measured gradient noise says about this global batch.
+
+    A note. On audited steps, each rank's squared gradient norm and that of their average give the gradient
+    noise scale (McCandlish et al. 2018) and the gain of N ranks over one (AdaScale, Johnson et al. 2020), with
+    no extra backward pass. The gain, from 1 to N, is how many one-device steps a step is worth. Past the
+    noise scale, a larger batch mostly costs epochs.
+
+    The latest 32 audited steps are used, with a 95% jackknife interval; under 6 it says "too few samples". The
+    noise scale grows as a model trains. It needs one optimizer, and one synced backward pass a step.
+
+    To match one device: multiply its rate by the gain (by the root for adaptive optimizers, where the theory
+    is looser), and its epochs by N over the gain.
+    """
+
+
+class WrongWorldSize(Rule, family=FAMILY):
+    """Fewer processes run than devices x nodes.
+
+    An error. Lightning shards the data by devices x nodes whatever was launched, so the shards of the
+    missing ranks are never seen. It happens under SLURM with too few tasks, or when the script makes a smaller
+    process group of its own.
+
+    Fix: launch one process a device (`--ntasks-per-node`, `--nproc-per-node`), or lower `devices` and `num_nodes`.
+    """
+
+
+def unscaled_lr(
+    severity: Severity, subject: str, peak: float, rate: float, batch: float, sum_text: str, reference: Reference, adaptive: bool
+) -> Finding:
+    advised = rate * reference.advised_factor(batch, adaptive)
+    harm = "The run takes fewer steps and they are no larger, so it ends undertrained."
+    return UnscaledLr.finding(
+        severity,
+        subject,
+        f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
+        f" {reference.batch_size:,}, {reference.law(adaptive)} scaling gives {advised:.4g}.",
+        consequence=harm if peak < advised else "Steps are larger than the recipe's, and training may be unstable.",
+        fix=f"set the peak rate to {advised:.4g}" + (", with a warm-up" if advised > 4 * rate else ""),
+    )
+
+
+def no_reference(peak: float, batch: float, sum_text: str, world: int, adaptive: bool) -> Finding:
+    factor = world**0.5 if adaptive else world
+    return UnscaledLr.finding(
+        "info",
+        "optimizer 0",
+        f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). If that rate was tuned on one"
+        f" device, {'sqrt' if adaptive else 'linear'} scaling gives {peak * factor:.4g}.",
+        fix="to have it checked, add LRScalingGuard(reference_lr=..., reference_batch_size=...)",
+    )
+
+
+def resumed_with_other_batch(peak: float, before: float, batch: float, adaptive: bool) -> Finding:
+    factor = (batch / before) ** (0.5 if adaptive else 1)
+    return UnscaledLr.finding(
+        "warning",
+        "optimizer 0",
+        f"The checkpoint was trained at a global batch of {before:,.10g} and this run has {batch:,.10g}, with the"
+        f" same peak rate, {peak:.4g}.",
+        consequence="A checkpoint restores its own rate, whatever configure_optimizers now sets.",
+        fix=f"keep the global batch, with the batch size or accumulation; or scale the rate by {factor:.3g} with"
+        f" LRScalingGuard(reference_lr={peak:.4g}, reference_batch_size={before:.0f}, fix=True)",
+    )
+
+
+def schedule_length(name: str, length: int, steps: int, world: int) -> Finding:
+    long = length > steps
+    return ScheduleLengthMismatch.finding(
+        "warning",
+        name,
+        f"The schedule ends after {plural(length, 'step')}, and the run on {world} ranks takes {steps:,}.",
+        consequence="The run stops before the rate has come down." if long else "The schedule is over long before the run.",
+        fix=f"size it with self.trainer.estimated_stepping_batches ({steps:,})",
+    )
+
+
+def short_window(batches: int, window: int, debugging: bool) -> Finding:
+    every = batches < window
+    return ShortAccumulationWindow.finding(
+        "warning" if every and not debugging else "info",
+        "accumulate_grad_batches",
+        f"A rank's epoch has {plural(batches, 'batch')} and the window is {window}, so"
+        f" {'every' if every else 'the last'} step accumulates {batches % window}.",
+        consequence=f"Its loss is still divided by {window}, so that step is smaller than planned.",
+        fix=f"use a window that divides {batches}; with more ranks, divide accumulate_grad_batches by their number",
+    )
+
+
+def wrong_world_size(running: int, devices: int, nodes: int) -> Finding:
+    return WrongWorldSize.finding(
+        "error",
+        "world size",
+        f"The job has {plural(running, 'process')}, and the Trainer asks for {devices * nodes}"
+        f" ({plural(devices, 'device')} x {plural(nodes, 'node')}).",
+        consequence=f"The data is still cut into {devices * nodes} shards, and only {running} of them are read.",
+        fix=f"launch {devices} tasks a node (--ntasks-per-node, --nproc-per-node), or lower devices and num_nodes",
+    )
+
+
+def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool) -> Finding:
+    gain, low, high = found.gain, found.gain_low, found.gain_high
+    noise = [f"{batch * value:,.0f}" if value < 1e6 else "unbounded" for value in found.noise_in_batches(world)]
+    lowest, _, highest = found.noise_in_batches(world)
+    verdict = "still pays off" if lowest > world else "is past the point of paying off" if highest < world else "is near the point where more stops paying off"
+    return ScalingEfficiency.finding(
+        "info",
+        "gradient noise",
+        f"A step on {world} ranks is worth {gain:.2f} one-device steps (95%: {low:.2f} to {high:.2f}, from"
+        f" {found.samples} audited steps). The gradient noise scale is {noise[1]} samples ({noise[0]} to {noise[2]}).",
+        consequence=f"The global batch of {batch * world:,} {verdict}.",
+        fix=f"to match one device, use {gain ** (0.5 if adaptive else 1):.2f} times its rate and"
+        f" {world / gain:.2f} times its epochs",
+    )
+
+
+def too_few_samples(samples: int) -> str:
+    return f"too few samples: {samples} audited steps, and it needs {MIN_SAMPLES}"

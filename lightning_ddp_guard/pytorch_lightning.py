@@ -1,0 +1,11 @@
+"""The strategy for Trainers from `pytorch_lightning`. The callbacks serve both namespaces as they are."""
+
+from pytorch_lightning.strategies import DDPStrategy
+
+from lightning_ddp_guard.strategy import _Guarded
+
+__all__ = ["DDPGuardStrategy"]
+
+
+class DDPGuardStrategy(_Guarded, DDPStrategy):
+    """`DDPStrategy` with every check on, for `pytorch_lightning`."""
