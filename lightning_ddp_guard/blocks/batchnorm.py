@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -152,7 +152,7 @@ class SyncBatchNorm(BatchNorm):
         """
         for name, layer in module.named_modules():
             if isinstance(layer, BatchNorm) and not isinstance(layer, SyncBatchNorm | nn.SyncBatchNorm):
-                layer.__class__ = _converted_class(type(layer))
+                layer.__class__ = _converted_class(cast(Any, type(layer)))
                 layer.__dict__["process_group"] = process_group
             elif isinstance(layer, nn.LazyBatchNorm1d | nn.LazyBatchNorm2d | nn.LazyBatchNorm3d):
                 raise ValueError(f"{name or 'The layer'} is lazy. Run one forward pass before converting it.")
@@ -167,9 +167,9 @@ def revert(layer: nn.Module) -> None:
 
 
 @functools.cache
-def _converted_class(original: type[nn.Module]) -> Any:
+def _converted_class(original: Any) -> Any:
     return type(f"Sync{original.__name__}", (SyncBatchNorm, original), {"converted_from": original})
 
 
-def _blank_converted(original: type[nn.Module]) -> SyncBatchNorm:
+def _blank_converted(original: Any) -> SyncBatchNorm:
     return object.__new__(_converted_class(original))

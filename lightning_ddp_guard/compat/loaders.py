@@ -182,7 +182,9 @@ def delivered_indices(trainer: Any, position: int) -> Any:
 
 def stop_workers(loader: Any) -> None:
     """Make persistent workers start again, with a fresh copy of the dataset."""
-    if (iterator := getattr(loader, "_iterator", None)) is not None and hasattr(iterator, "_shutdown_workers"):
+    if (iterator := getattr(loader, "_iterator", None)) is not None and hasattr(
+        iterator, "_shutdown_workers"
+    ):
         iterator._shutdown_workers()
         loader._iterator = None
 
@@ -202,7 +204,9 @@ def has_length(value: Any) -> bool:
 def is_stock_shard(sampler: Any) -> bool:
     """Whether this is `DistributedSampler`, or Lightning's wrapper, with the iteration that they come with."""
     stock = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
-    return stock or (type(sampler).__name__ == "DistributedSamplerWrapper" and wrapped_sampler(sampler) is not None)
+    return stock or (
+        type(sampler).__name__ == "DistributedSamplerWrapper" and wrapped_sampler(sampler) is not None
+    )
 
 
 def on_training_batch(trainer: Any, patches: Patches, note: Callable[[Any], None]) -> None:

@@ -173,4 +173,6 @@ def after_training_data_setup(trainer: Any, patches: Patches, act: Act) -> None:
 def planned_steps(trainer: Any) -> float:
     """`estimated_stepping_batches`, without loading any data. Infinite where it is not known."""
     epochs = math.inf if trainer.max_epochs in (None, -1) else max(trainer.max_epochs, 1)
-    return float(min(steps_an_epoch(trainer) * epochs, trainer.max_steps if trainer.max_steps >= 0 else math.inf))
+    return float(
+        min(steps_an_epoch(trainer) * epochs, trainer.max_steps if trainer.max_steps >= 0 else math.inf)
+    )

@@ -29,7 +29,7 @@ else:
         """A callback that both Trainers accept."""
 
 
-def classes(path: str) -> tuple[type, ...]:
+def classes(path: str) -> Any:
     """One class in every namespace that has it, such as `"callbacks.EarlyStopping"`, for `isinstance`."""
     package, name = path.split(".")
     found = (getattr(getattr(namespace, package), name, None) for namespace in NAMESPACES)
@@ -51,7 +51,12 @@ def takes_argument(cls: type, name: str) -> bool:
 
 def check_ddp_arguments(strategy: type, given: Iterable[str]) -> None:
     """Lightning hands unknown arguments to DDP, where a typo would fail only after every rank has started."""
-    valid = (_arguments(strategy) | _arguments(DistributedDataParallel)) - {"self", "args", "kwargs", "module"}
+    valid = (_arguments(strategy) | _arguments(DistributedDataParallel)) - {
+        "self",
+        "args",
+        "kwargs",
+        "module",
+    }
     for name in given:
         if name not in valid:
             raise TypeError(f"{strategy.__name__} takes no argument {name!r}. {suggest(name, valid)}")

@@ -50,7 +50,10 @@ def _dump(name: str, entries: bool) -> dict[str, Any]:
 def collective_counts() -> dict[str, tuple[int, int]]:
     """Collectives begun and finished in each group. Empty without Flight Recorder. Touches no device."""
     return {
-        f"{backend}:{group}": (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        f"{backend}:{group}": (
+            int(status["last_enqueued_collective"]),
+            int(status["last_completed_collective"]),
+        )
         for backend, name in (("gloo", "_dump_fr_trace_json"), ("nccl", "_dump_nccl_trace_json"))
         for group, status in _dump(name, entries=False).get("pg_status", {}).items()
     }

@@ -12,6 +12,9 @@ from lightning_ddp_guard.compat.loops import call_before
 from lightning_ddp_guard.compat.namespaces import classes
 from lightning_ddp_guard.compat.patches import Patches, private
 
+# Wraps a function so that its errors end the check, and not the job.
+Shield = Callable[[Callable[..., Any]], Callable[..., Any]]
+
 
 class Logged:
     """One logged key."""
@@ -32,7 +35,8 @@ class Logged:
         self.reduction: str = meta.reduce_fx.__name__
         self.rank_zero_only: bool = self._sync.rank_zero_only
         self.own_group = self._sync.group is not None
-        self.metric: Metric | None = None if entry.is_tensor else entry.value
+        self.metric: Metric | None = None if entry.is_tensor else getattr(entry, "value", None)
+        self.is_object: bool = not entry.is_tensor
         self.attribute: str | None = meta.metric_attribute
 
     @property
@@ -93,22 +97,24 @@ def logged(results: Any, current_loader_only: bool = False) -> list[Logged]:
     return [Logged(entry) for entry in entries if not entry.has_reset]
 
 
-def before_epoch_read(results: Any, patches: Patches, act: Callable[[Logged], None]) -> None:
+def before_epoch_read(results: Any, patches: Patches, shield: Shield, act: Callable[[Logged], None]) -> None:
     """Each time that a key's epoch value is about to be worked out."""
 
     def wrapper(original: Callable[..., Any], entry: Any, on_step: bool) -> Any:
-        if not on_step and entry._computed is None and entry.meta.on_epoch:
-            act(Logged(entry))
+        if not on_step:
+            read(entry)
         return original(entry, on_step)
 
+    read = shield(lambda entry: entry._computed is None and entry.meta.on_epoch and act(Logged(entry)))
     patches.wrap(results, "_get_cache", wrapper)
 
 
-def on_each_log(results: Any, patches: Patches, note: Callable[[Logged], None]) -> None:
+def on_each_log(results: Any, patches: Patches, shield: Shield, note: Callable[[Logged], None]) -> None:
     def wrapper(original: Callable[..., Any], key: str, *args: Any, **kwargs: Any) -> Any:
-        note(Logged(results[key]))
+        read(key)
         return original(key, *args, **kwargs)
 
+    read = shield(lambda key: note(Logged(results[key])))
     patches.wrap(results, "update_metrics", wrapper)
 
 
@@ -125,7 +131,7 @@ def around_final_reads(trainer: Any, patches: Patches, wrapper: Callable[[Callab
 
 def monitor_values(trainer: Any) -> dict[str, Any]:
     """`trainer.callback_metrics` as last read, without the reductions that reading it starts."""
-    return private(trainer, "_logger_connector._callback_metrics")  # type: ignore[no-any-return]
+    return private(trainer, "_logger_connector._callback_metrics")
 
 
 @dataclass(frozen=True)
@@ -146,9 +152,9 @@ def monitors(trainer: Any) -> list[Monitor]:
     for callback in trainer.callbacks:
         if isinstance(callback, classes("callbacks.EarlyStopping")):
             found.append(Monitor("early stop", callback.monitor))
-        elif isinstance(callback, classes("callbacks.ModelCheckpoint")):
-            if callback.monitor and callback.save_top_k > 0:  # keeping all or none takes no decision
-                found.append(Monitor("checkpoint", callback.monitor))
+        elif isinstance(callback, classes("callbacks.ModelCheckpoint")) and callback.monitor:
+            # Keeping all checkpoints, or none, takes no decision.
+            found += [Monitor("checkpoint", callback.monitor)] if callback.save_top_k > 0 else []
     return found
 
 

@@ -89,7 +89,9 @@ class Hooks(Callback):
             self.position.backwards = run.count, 0
             self._move("training_step", index)
             self.auditor.dispatch("batch_starts", batch)
-            run.watching, self._audit_due = run.schedule.plan(run.count, loops.batches_until_step(trainer, index))
+            run.watching, self._audit_due = run.schedule.plan(
+                run.count, loops.batches_until_step(trainer, index)
+            )
             if run.watching:
                 self._begin_watch(batch)
 
@@ -165,18 +167,20 @@ class Hooks(Callback):
 
     # Evaluation.
 
-    def _evaluation_starts(self, *_: Any) -> None:
+    def _evaluation_starts(self, trainer: Any, pl_module: Any) -> None:
         with self.run.meter:
             self.has_run = True
             self._move("the start of evaluation")
             self.auditor.dispatch("evaluation_starts")
 
-    def _evaluation_batch_starts(self, trainer: Any, module: Any, batch: Any, index: int, dataloader_idx: int = 0) -> None:
+    def _evaluation_batch_starts(
+        self, trainer: Any, module: Any, batch: Any, index: int, dataloader_idx: int = 0
+    ) -> None:
         with self.run.meter:
             self._move("test_step" if trainer.testing else "validation_step", index)
             self.auditor.dispatch("evaluation_batch_starts", batch, dataloader_idx)
 
-    def _evaluation_ends(self, *_: Any) -> None:
+    def _evaluation_ends(self, trainer: Any, pl_module: Any) -> None:
         self._move("the end of evaluation")
         if "epoch end" not in self._seams:
             self._epoch_ended()
@@ -185,7 +189,9 @@ class Hooks(Callback):
     on_validation_batch_start = on_test_batch_start = _evaluation_batch_starts  # type: ignore[assignment]
     on_validation_epoch_end = on_test_epoch_end = _evaluation_ends
 
-    def on_predict_batch_start(self, trainer: Any, module: Any, batch: Any, index: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
+    def on_predict_batch_start(
+        self, trainer: Any, module: Any, batch: Any, index: int, dataloader_idx: int = 0
+    ) -> None:
         self._move("predict_step", index)
 
     # Checkpoints, and the end.

@@ -36,7 +36,11 @@ class LocalBatchNorm(Check):
         run = self.run
         if run.trainer.is_last_batch and run.position.batch > 0:
             return  # it may be short
-        new = {name: layer for name, layer in self._layers.items() if layer.training and name not in self._measured}
+        new = {
+            name: layer
+            for name, layer in self._layers.items()
+            if layer.training and name not in self._measured
+        }
         if not new:
             return
         self._measured |= set(new)
@@ -56,7 +60,9 @@ class LocalBatchNorm(Check):
     def note_input(self, name: str, layer: Any, args: tuple[Any, ...]) -> None:
         if layer.training and args and isinstance(args[0], Tensor) and args[0].dim() > 1:
             self._samples[name] = max(len(args[0]), self._samples.get(name, 0))
-            learns = torch.is_grad_enabled() and (args[0].requires_grad or any(p.requires_grad for p in layer.parameters()))
+            learns = torch.is_grad_enabled() and (
+                args[0].requires_grad or any(p.requires_grad for p in layer.parameters())
+            )
             self._shuffled |= self._gathered_input and not learns
 
     def observe(self, point: str) -> Layers | dict[str, Any] | None:
@@ -64,10 +70,16 @@ class LocalBatchNorm(Check):
             lossy = layers.with_own_forward(self.run.module)
             names = [name for name in lossy if self.considers(LossyBatchnormConversion, name)]
             kind = type(lossy[names[0]]).__name__ if names else ""
-            return {"converts": ddp.converts_batchnorm(self.run.trainer), "names": names * (self.run.rank == 0), "kind": kind}
+            return {
+                "converts": ddp.converts_batchnorm(self.run.trainer),
+                "names": names * (self.run.rank == 0),
+                "kind": kind,
+            }
         if point != BATCH:
             return None
-        samples = {name: size for name, size in self._samples.items() if self.considers(UnsyncedBatchnorm, name)}
+        samples = {
+            name: size for name, size in self._samples.items() if self.considers(UnsyncedBatchnorm, name)
+        }
         self._samples = {}
         small = [name for name, size in samples.items() if size < self.settings.min_batch_size]
         return Layers(

@@ -91,7 +91,10 @@ def diverged_weights(names: list[str], digests: Sequence[str], gap: str, equal_a
     odd = ranks.odd_ranks(digests)
     if len(odd) == len(digests):
         versions = list(ranks.groups(digests))
-        where, lines = "between ranks, with no majority", [f"version {versions.index(d) + 1}" for d in digests]
+        where, lines = (
+            "between ranks, with no majority",
+            [f"version {versions.index(d) + 1}" for d in digests],
+        )
     else:
         strays = set(odd)
         where = f"on {ranks.named(odd)}"
@@ -156,12 +159,18 @@ def mismatched_config(severity: Severity, what: str, names: list[str], values: S
             "DDP pairs tensors by position, so it copies and averages the wrong ones.",
             "register parameters and buffers alike and in one order on every rank; sort any set or listing",
         ),
-        "Trainer settings": ("The ranks run different loops.", "give every rank's Trainer the same arguments"),
+        "Trainer settings": (
+            "The ranks run different loops.",
+            "give every rank's Trainer the same arguments",
+        ),
         "hyperparameters": (
             "The ranks may be training towards different ends." if severity != "info" else "",
             "choose hyperparameters once, before the ranks start, and pass them to all",
         ),
-        "library versions": ("The same step may compute differently.", "install the same versions on every node"),
+        "library versions": (
+            "The same step may compute differently.",
+            "install the same versions on every node",
+        ),
     }[what]
     return MismatchedConfig.finding(
         severity,

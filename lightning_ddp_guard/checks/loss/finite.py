@@ -31,7 +31,9 @@ class FiniteLoss(Check):
         # Under automatic optimization the tensor is Lightning's own, and keeping it costs no kernel.
         fresh = self.run.module.automatic_optimization and loss.dim() == 0
         self._losses.append(loss.detach() if fresh else loss.detach().sum())
-        self._places.append(self.run.trainer.global_step << _BATCH_BITS | self.run.position.batch % (1 << _BATCH_BITS))
+        self._places.append(
+            self.run.trainer.global_step << _BATCH_BITS | self.run.position.batch % (1 << _BATCH_BITS)
+        )
         if len(self._losses) == FOLD_AFTER:
             self._fold()
 
@@ -49,7 +51,10 @@ class FiniteLoss(Check):
         if point == SETUP or self._folded is None:
             return None
         (first, bad, total), self._folded = self._folded.tolist(), None
-        return {"first": divmod(first, 1 << _BATCH_BITS) if bad else None, "persistent": bad == total >= PERSISTENT}
+        return {
+            "first": divmod(first, 1 << _BATCH_BITS) if bad else None,
+            "persistent": bad == total >= PERSISTENT,
+        }
 
     def answer(self, question: None) -> bool:
         """Whether the weights are spoilt. Frozen ones may be infinite on purpose, as masks are."""

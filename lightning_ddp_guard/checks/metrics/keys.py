@@ -38,13 +38,21 @@ class SameLogKeys(Check):
         self._evaluation_batches = 0
         run.patches.defer(self._first_evaluation_batch.undo)
         for collection in results.all_collections(run.trainer):
-            results.before_epoch_read(collection, run.patches, run.shielded(self, partial(self._before_read, collection)))
+            results.before_epoch_read(
+                collection, run.patches, run.shield_of(self), partial(self._before_read, collection)
+            )
         results.around_final_reads(run.trainer, run.patches, self._final_read)
 
     def _before_read(self, collection: Any, item: Logged) -> None:
         if item.awaits_reduction:
             if not self._cleared:
-                self._agree([i.name for i in results.logged(collection, current_loader_only=True) if i.awaits_reduction])
+                self._agree(
+                    [
+                        i.name
+                        for i in results.logged(collection, current_loader_only=True)
+                        if i.awaits_reduction
+                    ]
+                )
             self._cleared = max(self._cleared - 1, 0)
 
     def _final_read(self, original: Callable[[], Any]) -> Any:
@@ -88,10 +96,16 @@ class SameLogKeys(Check):
         keys = self._step_keys[training] = []
 
         def note(item: Logged) -> None:
-            if item.on_step and item.synced and item.metric is None and not item.own_group and len(keys) < MAX_STEP_KEYS:
+            if (
+                item.on_step
+                and item.synced
+                and not item.is_object
+                and not item.own_group
+                and len(keys) < MAX_STEP_KEYS
+            ):
                 keys.append(item.name)
 
-        results.on_each_log(results.collection(self.run.trainer), patches, self.run.shielded(self, note))
+        results.on_each_log(results.collection(self.run.trainer), patches, self.run.shield_of(self), note)
 
     def observe(self, point: str) -> dict[str, Any] | None:
         if point not in (BATCH, EVALUATION_END) or (point == EVALUATION_END and not self._evaluation_batches):
@@ -108,7 +122,9 @@ class SameLogKeys(Check):
         same = ranks.agree(record["digest"] for record in records)
         keys: list[list[str]] = [self._pending] if same else (yield Ask(None))
         shared = min(map(len, keys))
-        cut_short = not same and any(final and len(own) < max(map(len, keys)) for final, own in zip(finals, keys))
+        cut_short = not same and any(
+            final and len(own) < max(map(len, keys)) for final, own in zip(finals, keys)
+        )
         if cut_short or not ranks.agree(own[:shared] for own in keys):
             yield rules.mismatched_keys(keys, reduced=point != REDUCTION)
         elif point == REDUCTION:

@@ -7,20 +7,41 @@ from typing import Any
 from lightning_ddp_guard.blocks.collectives import gather, global_mean
 
 MAX_FUNCTIONS = 500
-_NEED_EQUAL_SHAPES = {"all_gather", "all_gather_into_tensor", "all_gather_single", "all_to_all", "reduce_scatter"}
+_NEED_EQUAL_SHAPES = {
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_to_all",
+    "reduce_scatter",
+}
 _NEED_EQUAL_CALLS = {"all_reduce", "all_gather_object", "gather_object", "gather_all_tensors", "barrier"}
 _NEED_EQUAL_CALLS |= {"broadcast", "broadcast_object_list", "strategy", "compute", "ddp_guard_block"}
-_TRUSTED = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "numpy", "lightning_ddp_guard"}
+_TRUSTED = {
+    "torch",
+    "lightning",
+    "pytorch_lightning",
+    "lightning_fabric",
+    "torchmetrics",
+    "numpy",
+    "lightning_ddp_guard",
+}
 
 
 def could_hang(trainer: Any, uneven_batches: bool) -> bool:
     """Whether ranks with unequal numbers of samples, or of batches too, could block each other."""
     module, stage = trainer.lightning_module, "test" if trainer.testing else "validation"
     owners = [module, *trainer.callbacks]
-    batch_hooks = (f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end", "on_after_batch_transfer")
+    batch_hooks = (
+        f"{stage}_step",
+        f"on_{stage}_batch_start",
+        f"on_{stage}_batch_end",
+        "on_after_batch_transfer",
+    )
     layers = [(layer, "forward") for layer in {type(layer): layer for layer in module.modules()}.values()]
     in_steps = _names([*((owner, hook) for owner in owners for hook in batch_hooks), *layers])
-    at_the_end = _names((owner, hook) for owner in owners for hook in (f"on_{stage}_epoch_end", f"on_{stage}_end"))
+    at_the_end = _names(
+        (owner, hook) for owner in owners for hook in (f"on_{stage}_epoch_end", f"on_{stage}_end")
+    )
     if (in_steps | at_the_end) & _NEED_EQUAL_SHAPES:
         return True
     syncs_each_step = any(getattr(layer, "dist_sync_on_step", False) for layer in module.modules())
@@ -73,7 +94,9 @@ def _resolve(owner: Any, function: FunctionType, used: set[str]) -> Iterator[Fun
             values.append(cell.cell_contents)
         except ValueError:  # not bound yet
             continue
-    values += [vars(module).get(name) for module in values[:] if isinstance(module, ModuleType) for name in used]
+    values += [
+        vars(module).get(name) for module in values[:] if isinstance(module, ModuleType) for name in used
+    ]
     for value in values:
         yield from _functions(value)
     for name in used:

@@ -7,7 +7,12 @@ import torch
 
 from lightning_ddp_guard.checks.metrics import rules, sums
 from lightning_ddp_guard.checks.metrics.exact import ExactEvaluation
-from lightning_ddp_guard.checks.metrics.rules import BiasedMetricMean, PaddedEvaluation, UnsyncedMetric, UnsyncedMonitor
+from lightning_ddp_guard.checks.metrics.rules import (
+    BiasedMetricMean,
+    PaddedEvaluation,
+    UnsyncedMetric,
+    UnsyncedMonitor,
+)
 from lightning_ddp_guard.compat import ddp, results
 from lightning_ddp_guard.compat.results import Logged
 from lightning_ddp_guard.core.rule import Rule
@@ -46,7 +51,9 @@ class MetricRepair(Check):
 
     def _settle(self) -> None:
         trainer = self.run.trainer
-        self._items = {i.key: i for i in sums.epoch_items(trainer) if self._settled.get(i.key) is not i.epoch_value}
+        self._items = {
+            i.key: i for i in sums.epoch_items(trainer) if self._settled.get(i.key) is not i.epoch_value
+        }
         record: Record = {"sums": {}, "objects": [], "steps": {}}
         for key, item in self._items.items():
             local, value = self._sums.of(item), sums.scalar(item.epoch_value)
@@ -77,25 +84,32 @@ class MetricRepair(Check):
         for part, keys in records[0].items():
             for key in (key for key in keys if all(key in record[part] for record in records)):
                 if part == "sums":
-                    yield from self._combine(self._items[key], [record[part][key] for record in records], told)
+                    yield from self._combine(
+                        self._items[key], [record[part][key] for record in records], told
+                    )
                 elif part == "objects":
                     item = self._items[key]
                     if rule := self._rule_for(item.epoch_name, item.name):
                         told[part].append(key)
                         yield self._repaired(rule, item.epoch_name, "computed over all ranks", "object")
-                elif rules.differ(values := [record[part][key] for record in records]) and not rules.is_score(key):
-                    if rule := self._rule_for(key):
+                elif not rules.is_score(key) and (rule := self._rule_for(key)):
+                    values = [record[part][key] for record in records]
+                    if rules.differ(values):
                         told[part][key] = sum(values) / len(values)
-                        yield self._repaired(rule, key, "averaged over the ranks before the monitor reads it", "step")
+                        yield self._repaired(
+                            rule, key, "averaged over the ranks before the monitor reads it", "step"
+                        )
         if any(told.values()):
             yield Tell({SETTLE: told})
 
-    def _combine(self, item: Logged, parts: list[tuple[float, float, float]], told: dict[str, Any]) -> Judgement:
+    def _combine(
+        self, item: Logged, parts: list[tuple[float, float, float]], told: dict[str, Any]
+    ) -> Judgement:
         totals, counts, values = zip(*parts)
         if item.reduction == "mean":
             exact = sum(totals) / sum(counts) if sum(counts) else values[0]
         else:
-            exact = {"sum": sum, "max": max, "min": min}[item.reduction](totals)
+            exact = {"sum": sum(totals), "max": max(totals), "min": min(totals)}[item.reduction]
         name = item.epoch_name
         if not item.synced:
             rule = None if rules.is_score(name) else self._rule_for(name, item.name)
@@ -104,8 +118,8 @@ class MetricRepair(Check):
                 yield self._repaired(rule, name, f"the {item.reduction} over all ranks", sums.source_of(item))
         elif self._exact is not None and self._exact.active and not self.run.trainer.training:
             told["sums"][item.key] = exact
-        elif item.reduction == "mean" and sum(counts) % len(counts) and rules.differ([values[0], exact]):
-            if self.repairs(BiasedMetricMean) and self.considers(BiasedMetricMean, name):
+        elif self.repairs(BiasedMetricMean) and self.considers(BiasedMetricMean, name):
+            if item.reduction == "mean" and sum(counts) % len(counts) and rules.differ([values[0], exact]):
                 told["sums"][item.key] = exact
                 message = f"This mean is now exact: {exact:.6g}, where Lightning's rounded count gave {values[0]:.6g}."
                 yield BiasedMetricMean.repair(name, message, fix="log a torchmetrics.MeanMetric")

@@ -10,12 +10,64 @@ from lightning_ddp_guard.core.text import plural, words_of
 FAMILY = "MetricSyncGuard"
 NOTICEABLE = 0.001
 
-_SCORES = set(
-    "f1 fbeta fscore f1score auroc auc auprc aupr roc ap map precision recall specificity sensitivity iou miou"
-    " jaccard dice mcc kappa bleu fid kid r2 rmse pearson spearman corr correlation median std perplexity ppl"
-    " eer ece wer cer".split()
-)
-_LOCAL = set("time timing sec secs seconds ms duration latency throughput speed fps mem memory util rank gpu".split())
+_SCORES = {
+    "f1",
+    "fbeta",
+    "fscore",
+    "f1score",
+    "auroc",
+    "auc",
+    "auprc",
+    "aupr",
+    "roc",
+    "ap",
+    "map",
+    "precision",
+    "recall",
+    "specificity",
+    "sensitivity",
+    "iou",
+    "miou",
+    "jaccard",
+    "dice",
+    "mcc",
+    "kappa",
+    "bleu",
+    "fid",
+    "kid",
+    "r2",
+    "rmse",
+    "pearson",
+    "spearman",
+    "corr",
+    "correlation",
+    "median",
+    "std",
+    "perplexity",
+    "ppl",
+    "eer",
+    "ece",
+    "wer",
+    "cer",
+}
+_LOCAL = {
+    "time",
+    "timing",
+    "sec",
+    "secs",
+    "seconds",
+    "ms",
+    "duration",
+    "latency",
+    "throughput",
+    "speed",
+    "fps",
+    "mem",
+    "memory",
+    "util",
+    "rank",
+    "gpu",
+}
 
 
 class UnsyncedMetric(Rule, family=FAMILY, repairable=True):
@@ -101,7 +153,9 @@ def is_local_by_nature(name: str) -> bool:
 
 def differ(values: Sequence[float]) -> bool:
     first = values[0]
-    return not all(math.isclose(v, first, rel_tol=1e-5, abs_tol=1e-9) or v != v and first != first for v in values)
+    return not all(
+        math.isclose(v, first, rel_tol=1e-5, abs_tol=1e-9) or (v != v and first != first) for v in values
+    )
 
 
 def how_to_sync(name: str, source: str) -> str:
@@ -135,8 +189,14 @@ def unsynced_metric(name: str, values: Sequence[float], source: str) -> Finding:
 
 def unsynced_monitor(name: str, kind: str, values: Sequence[float | None], source: str) -> Finding:
     actor, harm = {
-        "plateau": ("ReduceLROnPlateau", "Ranks will lower their rates at different times, and their weights will part."),
-        "checkpoint": ("ModelCheckpoint", "It saves only when every rank improves, so the best model can be lost."),
+        "plateau": (
+            "ReduceLROnPlateau",
+            "Ranks will lower their rates at different times, and their weights will part.",
+        ),
+        "checkpoint": (
+            "ModelCheckpoint",
+            "It saves only when every rank improves, so the best model can be lost.",
+        ),
         "early stop": ("EarlyStopping", "Training stops as soon as any one rank's share stops improving."),
     }[kind]
     return UnsyncedMonitor.finding(
@@ -184,9 +244,15 @@ def biased_mean(name: str, logged: float, exact: float, counts: Sequence[float])
     )
 
 
-def padded_evaluation(subject: str, size: int, counts: Sequence[int], testing: bool, declined: bool) -> Finding:
+def padded_evaluation(
+    subject: str, size: int, counts: Sequence[int], testing: bool, declined: bool
+) -> Finding:
     extra = sum(counts) - size
-    repair = "; the repair declined, as the evaluation has collectives" if declined else ', or pass fix=["padded-evaluation"]'
+    repair = (
+        "; the repair declined, as the evaluation has collectives"
+        if declined
+        else ', or pass fix=["padded-evaluation"]'
+    )
     return PaddedEvaluation.finding(
         "warning" if testing or extra / size >= NOTICEABLE else "info",
         subject,

@@ -16,7 +16,7 @@ class LocalSums:
         self._sums: dict[str, tuple[float, float]] = {}
         run = check.run
         for collection in results.all_collections(run.trainer):
-            results.before_epoch_read(collection, run.patches, run.shielded(check, self._note))
+            results.before_epoch_read(collection, run.patches, run.shield_of(check), self._note)
 
     def _note(self, item: Logged) -> None:
         if item.metric is None:
@@ -27,13 +27,17 @@ class LocalSums:
 
 
 def scalar(value: Any) -> float | None:
-    return float(value) if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() else None
+    return (
+        float(value) if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() else None
+    )
 
 
 def epoch_items(trainer: Any) -> list[Logged]:
     """The keys that have an epoch value meant to speak for all ranks."""
     items = results.logged(results.collection(trainer))
-    return [i for i in items if i.on_epoch and i.epoch_value is not None and not (i.rank_zero_only or i.own_group)]
+    return [
+        i for i in items if i.on_epoch and i.epoch_value is not None and not (i.rank_zero_only or i.own_group)
+    ]
 
 
 def source_of(item: Logged) -> str:

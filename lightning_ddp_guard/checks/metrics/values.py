@@ -8,7 +8,15 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightning_ddp_guard.checks.metrics import rules, sums
 from lightning_ddp_guard.checks.metrics.rules import BiasedMetricMean, UnsyncedMetric, UnsyncedMonitor
 from lightning_ddp_guard.compat import results
-from lightning_ddp_guard.runtime.check import BATCH, CHECKPOINT, EPOCH_END, EVALUATION_END, Check, Judgement, Passed
+from lightning_ddp_guard.runtime.check import (
+    BATCH,
+    CHECKPOINT,
+    EPOCH_END,
+    EVALUATION_END,
+    Check,
+    Judgement,
+    Passed,
+)
 
 OWN_SCHEDULER = "ReduceLROnPlateau"
 
@@ -51,10 +59,16 @@ class SyncedValues(Check):
     def _monitored(self, point: str) -> dict[str, float | None]:
         trainer = self.run.trainer
         monitors = results.monitors(trainer)
-        plateaus = [c.scheduler for c in trainer.lr_scheduler_configs if isinstance(c.scheduler, ReduceLROnPlateau)]
+        plateaus = [
+            c.scheduler for c in trainer.lr_scheduler_configs if isinstance(c.scheduler, ReduceLROnPlateau)
+        ]
         if not monitors and not plateaus and point in (BATCH, CHECKPOINT):
             return {}
-        here = {name: item for item in results.logged(results.collection(trainer)) for name in (item.name, item.epoch_name, item.step_name)}
+        here = {
+            name: item
+            for item in results.logged(results.collection(trainer))
+            for name in (item.name, item.epoch_name, item.step_name)
+        }
         self._sources |= {name: sums.source_of(item) for name, item in here.items()}
         self._evaluated |= set(here) if point == EVALUATION_END else set()
         shown, found = results.monitor_values(trainer), {}
@@ -62,7 +76,8 @@ class SyncedValues(Check):
             # Only where this monitor acts on what the name holds now, since training and evaluation may share it.
             if {
                 BATCH: monitor.each_step and not self.repairs(UnsyncedMonitor),
-                CHECKPOINT: monitor.kind == "checkpoint" and (monitor.name in here or monitor.name in self._evaluated),
+                CHECKPOINT: monitor.kind == "checkpoint"
+                and (monitor.name in here or monitor.name in self._evaluated),
                 EVALUATION_END: True,
                 EPOCH_END: monitor.name not in self._evaluated or trainer.val_check_interval == 1.0,
             }[point]:
@@ -80,7 +95,9 @@ class SyncedValues(Check):
             known = [value for value in values if value is not None]
             if known and (len(known) < len(values) or rules.differ(known)):
                 told.add(name)
-                yield rules.unsynced_monitor(name, kinds.get(name, "plateau"), values, self._sources.get(name, "step"))
+                yield rules.unsynced_monitor(
+                    name, kinds.get(name, "plateau"), values, self._sources.get(name, "step")
+                )
             elif known:
                 yield Passed(UnsyncedMonitor)
         for name in records[0]["values"]:
@@ -96,6 +113,12 @@ class SyncedValues(Check):
     def _judge_mean(self, name: str, parts: list[tuple[float, float]]) -> Any:
         counts, logged = [count for _, count in parts], self._logged[name]
         exact = sum(total for total, _ in parts) / sum(counts) if sum(counts) else 0.0
-        if sum(counts) % len(counts) and exact and math.isfinite(exact) and logged is not None and rules.differ([logged, exact]):
+        if (
+            sum(counts) % len(counts)
+            and exact
+            and math.isfinite(exact)
+            and logged is not None
+            and rules.differ([logged, exact])
+        ):
             return rules.biased_mean(name, logged, exact, counts)
         return Passed(BiasedMetricMean)

@@ -36,7 +36,11 @@ def held_state(model: nn.Module) -> dict[str, Held]:
         for is_buffer, tensors in ((True, module.named_buffers(recurse=False)), (False, attributes)):
             for name, tensor in tensors:
                 name = f"{prefix}.{name}".lstrip(".")
-                if name not in ignored and _is_dense(tensor) and (is_buffer or tensor.nbytes <= MAX_ATTRIBUTE_BYTES):
+                if (
+                    name not in ignored
+                    and _is_dense(tensor)
+                    and (is_buffer or tensor.nbytes <= MAX_ATTRIBUTE_BYTES)
+                ):
                     found[name] = Held(tensor, is_buffer, library.partition(".")[0])
     return found
 
@@ -103,7 +107,10 @@ def _shifted_rows(before: Tensor, after: Tensor, batch_sizes: list[int]) -> Writ
             kept = len(new) - rows
             if not 0 < kept <= len(old):
                 continue
-            for added, moved, source in ((new[:rows], new[rows:], old[:kept]), (new[kept:], new[:kept], old[-kept:])):
+            for added, moved, source in (
+                (new[:rows], new[rows:], old[:kept]),
+                (new[kept:], new[:kept], old[-kept:]),
+            ):
                 # Rows that are all alike, as in a queue of zeros, match any shift.
                 if torch.equal(moved, source) and (moved != moved[:1]).any():
                     return _write(shape, rows, added)

@@ -3,7 +3,14 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
 
 from lightning_ddp_guard.compat import loaders
 from lightning_ddp_guard.compat.namespaces import NAMESPACES
@@ -24,7 +31,13 @@ def links(loader: Any, datasets: bool = True) -> list[Any]:
             continue
         found[id(link)] = link
         for value in getattr(link, "__dict__", {}).values():
-            children = list(value.values()) if type(value) is dict and len(value) <= 16 else value if isinstance(value, list | tuple) else [value]
+            children = (
+                list(value.values())
+                if type(value) is dict and len(value) <= 16
+                else value
+                if isinstance(value, list | tuple)
+                else [value]
+            )
             todo += [child for child in children[:16] if _is_link(child)]
     return list(found.values())
 
@@ -68,7 +81,9 @@ def shuffler(loader: Any) -> Any:
     candidates = links(loader, datasets=loaders.is_stream(loader))
     # A link that only passes the epoch on says nothing, where one inside it says that it does not shuffle.
     outspoken = [link for link in candidates if shuffles(link) and _says_so(link)]
-    if outspoken or any(shuffles(link) is False and _says_so(link) and not _is_default(link, loader) for link in candidates):
+    if outspoken or any(
+        shuffles(link) is False and _says_so(link) and not _is_default(link, loader) for link in candidates
+    ):
         return outspoken[0] if outspoken else None
     return next((link for link in reversed(candidates) if shuffles(link)), None)
 
@@ -84,12 +99,21 @@ def _is_default(link: Any, loader: Any) -> bool:
 
 
 def shard_samplers(loader: Any, world_size: int) -> list[DistributedSampler[Any]]:
-    return [link for link in links(loader, datasets=False) if loaders.is_stock_shard(link) and link.num_replicas == world_size]
+    return [
+        link
+        for link in links(loader, datasets=False)
+        if loaders.is_stock_shard(link) and link.num_replicas == world_size
+    ]
 
 
 def repeats_on_purpose(loader: Any) -> bool:
     """Repeated augmentation sends one sample to several ranks."""
-    counts = (vars(link).get(name) for link in links(loader, datasets=False) if hasattr(link, "__dict__") for name in ("num_repeats", "repetitions", "repeats"))
+    counts = (
+        vars(link).get(name)
+        for link in links(loader, datasets=False)
+        if hasattr(link, "__dict__")
+        for name in ("num_repeats", "repetitions", "repeats")
+    )
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
@@ -111,4 +135,9 @@ def epoch_counters(loader: Any) -> dict[int, int | None]:
 def uses_random_numbers(sampler: Any) -> bool:
     """Whether its `__iter__` draws without a generator of its own making."""
     names = set(getattr(getattr(type(sampler).__iter__, "__code__", None), "co_names", ()))
-    return bool(names & {"randperm", "shuffle", "permutation", "sample", "multinomial"}) and not names & {"manual_seed", "Random", "default_rng", "RandomState"}
+    return bool(names & {"randperm", "shuffle", "permutation", "sample", "multinomial"}) and not names & {
+        "manual_seed",
+        "Random",
+        "default_rng",
+        "RandomState",
+    }

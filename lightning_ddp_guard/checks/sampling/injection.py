@@ -32,7 +32,9 @@ class KeptSampler(Check):
             return
         self._seen.add((training, index))
         self._changes = self._changes or []
-        if prepared is not given and (change := _change(given, prepared, training and not self.run.trainer.overfit_batches)):
+        if prepared is not given and (
+            change := _change(given, prepared, training and not self.run.trainer.overfit_batches)
+        ):
             kind = "train" if training else "test" if self.run.trainer.testing else "validation"
             self._changes.append([f"{kind} loader {index}", *change])
 
@@ -68,7 +70,11 @@ def _change(given: Any, prepared: Any, shuffled: bool) -> tuple[str, str, str] |
         if drawn is not None and (len(drawn) != size or len(set(drawn)) != size):
             return "samples", name, f"it yielded {len(set(drawn)):,} different samples of the {size:,}"
         return "order", name, "its own __iter__ is no longer used"
-    return ("order", name, "training data is always shuffled") if shuffled and isinstance(sampler, SequentialSampler) else None
+    return (
+        ("order", name, "training data is always shuffled")
+        if shuffled and isinstance(sampler, SequentialSampler)
+        else None
+    )
 
 
 def _listed(sampler: Any) -> list[int] | None:
@@ -77,7 +83,9 @@ def _listed(sampler: Any) -> list[int] | None:
     for name, value in vars(sampler).items():
         if isinstance(value, torch.Generator):
             vars(stand_in)[name] = torch.Generator(value.device).set_state(value.get_state())
-        elif name != "data_source" and (type(value).__module__.startswith(("numpy", "random")) or type(value) in (list, dict)):
+        elif name != "data_source" and (
+            type(value).__module__.startswith(("numpy", "random")) or type(value) in (list, dict)
+        ):
             vars(stand_in)[name] = copy.copy(value) if type(value) in (list, dict) else copy.deepcopy(value)
     try:
         with randomness.OtherStream(randomness.states(cpu), cpu):

@@ -1,5 +1,6 @@
 """Follows the start of each epoch of one loader, and says when it repeats."""
 
+import itertools
 import math
 from typing import Any, TypedDict
 
@@ -63,17 +64,33 @@ class OrderTracker:
         digest, last = combine(self._items), self._last
         self._last = digest, self._counters
         shuffler = chain.shuffler(loader)
-        culprit = shuffler or (loader if not hasattr(loader, "dataset") else loader.dataset if loaders.is_stream(loader) else loaders.sampler_of(loader))
-        verdict: Verdict = {"epoch": epoch, "severity": "", "why": "", "culprit": type(culprit).__name__, "replayed": None}
+        culprit = shuffler or (
+            loader
+            if not hasattr(loader, "dataset")
+            else loader.dataset
+            if loaders.is_stream(loader)
+            else loaders.sampler_of(loader)
+        )
+        verdict: Verdict = {
+            "epoch": epoch,
+            "severity": "",
+            "why": "",
+            "culprit": type(culprit).__name__,
+            "replayed": None,
+        }
         if last is None:
-            replayed = self._replayed_epoch(loader, shuffler, digest, epoch, by_index) if self._resumed else None
-            self.verdict = None if replayed is None else verdict | {"severity": "warning", "replayed": replayed}  # type: ignore[assignment]
+            replayed = (
+                self._replayed_epoch(loader, shuffler, digest, epoch, by_index) if self._resumed else None
+            )
+            self.verdict = (
+                None if replayed is None else verdict | {"severity": "warning", "replayed": replayed}
+            )
         elif digest != last[0]:
             self.verdict, self._surprise, self.varies = verdict, 0.0, True
         else:
             self._surprise += self._information(loader, by_index)
             severity, why = self._judge_repeat(loader, shuffler, last[1], by_index)
-            self.verdict = verdict | {"severity": severity, "why": why} if why else None  # type: ignore[assignment]
+            self.verdict = verdict | {"severity": severity, "why": why} if why else None
         self.history[str(epoch)] = digest
         epochs = sorted(self.history, key=int)
         self.history = {e: self.history[e] for e in (*epochs[:KEPT_EPOCHS], *epochs[-KEPT_EPOCHS:])}
@@ -81,20 +98,28 @@ class OrderTracker:
     def _information(self, loader: Any, by_index: bool) -> float:
         """Minus the log of the chance that a shuffle gives this start again."""
         batches = getattr(loader, "batch_sampler", None)
-        if by_index and batches is not None and type(batches) is not BatchSampler:  # it may shuffle whole batches only
+        if (
+            by_index and batches is not None and type(batches) is not BatchSampler
+        ):  # it may shuffle whole batches only
             count = max(len(loader) if loaders.has_length(loader) else 0, self._batches)
             return math.lgamma(count + 1) - math.lgamma(count - self._batches + 1)
         # Falls in the sequence, so that runs of neighbours count for nothing.
         firsts = list(dict.fromkeys(self._items))
-        return math.lgamma(2 + sum(a > b for a, b in zip(firsts, firsts[1:])))
+        return math.lgamma(2 + sum(a > b for a, b in itertools.pairwise(firsts)))
 
     def _is_beyond_chance(self, information: float) -> bool:
         return information > math.log(self._world_size / CHANCE)
 
-    def _judge_repeat(self, loader: Any, shuffler: Any, before: dict[int, int | None], by_index: bool) -> tuple[str, str]:
+    def _judge_repeat(
+        self, loader: Any, shuffler: Any, before: dict[int, int | None], by_index: bool
+    ) -> tuple[str, str]:
         links = chain.links(loader)
-        moved = {id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch != before.get(i)}
-        counted = {id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch is not None}
+        moved = {
+            id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch != before.get(i)
+        }
+        counted = {
+            id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch is not None
+        }
         sampling = {id(link) for link in chain.links(loader, datasets=False)}
         if self._overfits:
             return "info", "fixed"
@@ -105,8 +130,17 @@ class OrderTracker:
         if not self._is_beyond_chance(self._surprise):
             return ("info", "fixed") if shuffler is None else ("", "")
         if shuffler is None:
-            seeded = any("seed" in name for link in links for name in getattr(link, "__dict__", ()) if chain.shuffles(link) is None)
-            said_no = any(chain.shuffles(link) is False for link in links if link is loaders.sampler_of(loader) or not by_index)
+            seeded = any(
+                "seed" in name
+                for link in links
+                for name in getattr(link, "__dict__", ())
+                if chain.shuffles(link) is None
+            )
+            said_no = any(
+                chain.shuffles(link) is False
+                for link in links
+                if link is loaders.sampler_of(loader) or not by_index
+            )
             return ("warning", "unclear") if not said_no and (by_index or seeded) else ("info", "fixed")
         if id(shuffler) in moved and not by_index:
             if getattr(loader, "persistent_workers", False) and not chain.shares_epoch(shuffler):
@@ -114,7 +148,9 @@ class OrderTracker:
             return "info", "fixed"  # a stream may shuffle a few whole shards only
         return "error", "stale" if chain.takes_epoch(shuffler) and id(shuffler) not in moved else "reseeded"
 
-    def _replayed_epoch(self, loader: Any, shuffler: Any, digest: str, epoch: int, by_index: bool) -> int | None:
+    def _replayed_epoch(
+        self, loader: Any, shuffler: Any, digest: str, epoch: int, by_index: bool
+    ) -> int | None:
         if self._overfits or not epoch:
             return None
         links = chain.links(loader)

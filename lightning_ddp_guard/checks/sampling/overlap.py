@@ -37,7 +37,9 @@ def pairs_of(keys: Sequence[Sequence[Hashable | None]], skip_neighbours: bool = 
     sizes = [sum(key is not None for key in own) for own in keys]
     all_pairs = sum(sizes) * (sum(sizes) - 1)
     across = sum(a[0] != b[0] for a, b in twice)
-    return Pairs(across, len(twice) - across, 1 - sum(n * (n - 1) for n in sizes) / all_pairs if all_pairs else 0)
+    return Pairs(
+        across, len(twice) - across, 1 - sum(n * (n - 1) for n in sizes) / all_pairs if all_pairs else 0
+    )
 
 
 def chance_if_honest(epochs: Sequence[Pairs]) -> float:
@@ -58,7 +60,11 @@ def _twins(heads: list[tuple[Any, ...]], distinct: int) -> dict[int, str] | None
     """Evidence by rank, where most ranks have the same head as another."""
     length = min(map(len, heads))
     groups = ranks.groups([head[:length] for head in heads])
-    twins = [group for head, group in groups.items() if len(group) > 1 and None not in head and len(set(head)) >= distinct]
+    twins = [
+        group
+        for head, group in groups.items()
+        if len(group) > 1 and None not in head and len(set(head)) >= distinct
+    ]
     if 2 * sum(map(len, twins)) <= len(heads):
         return None
     return {rank: f"the same first {length} samples as rank {group[0]}" for group in twins for rank in group}
@@ -80,19 +86,33 @@ class LoaderJudge:
             self._same_dataset = ranks.agree(m["order"] for m in self._known)
 
     def _is_sharded(self) -> bool:
-        return all(layout.get("share") and layout["share"] <= 0.75 * layout["size"] for layout in self.layouts)
+        return all(
+            layout.get("share") and layout["share"] <= 0.75 * layout["size"] for layout in self.layouts
+        )
 
     def judge_layout(self) -> Iterator[Finding]:
         first, known = self.layouts[0], self._known
         kept = [layout.get("share") or 0 for layout in self.layouts]
         if all(layout.get("source") for layout in self.layouts) and _are_shares(self.layouts):
-            yield rules.dropped_samples(self.name, first["source"]["name"], [a["source"]["length"] for a in self.layouts], kept)
-        elif len(known) == len(self.layouts) and self._is_sharded() and not ranks.agree(m["order"] for m in known):
+            yield rules.dropped_samples(
+                self.name, first["source"]["name"], [a["source"]["length"] for a in self.layouts], kept
+            )
+        elif (
+            len(known) == len(self.layouts)
+            and self._is_sharded()
+            and not ranks.agree(m["order"] for m in known)
+        ):
             samples = [item for m in known for item in m["sample"]]
             if ranks.agree(m["items"] for m in known):
                 yield rules.overlapping_shards(self.name, "listing", 0, 0)
-            elif first["injected"] and all(m["named"] for m in known) and len(set(samples)) == len(samples) >= 2 * MIN_DISTINCT:
-                yield rules.dropped_samples(self.name, "dataset", [layout["size"] for layout in self.layouts], kept)
+            elif (
+                first["injected"]
+                and all(m["named"] for m in known)
+                and len(set(samples)) == len(samples) >= 2 * MIN_DISTINCT
+            ):
+                yield rules.dropped_samples(
+                    self.name, "dataset", [layout["size"] for layout in self.layouts], kept
+                )
 
     def judge_samples(self, seen: list[Samples], tags_count: bool) -> Iterator[Finding]:
         """`tags_count` is False where matching labels could come from a generator that the ranks share."""
@@ -114,7 +134,11 @@ class LoaderJudge:
             agreements = []
             for rank, samples in enumerate(seen if self._same_dataset is None else ()):
                 for index, value in zip(samples["indices"], samples[column]):  # type: ignore[literal-required]
-                    if index is not None and value is not None and firsts.setdefault(index, (rank, value))[0] != rank:
+                    if (
+                        index is not None
+                        and value is not None
+                        and firsts.setdefault(index, (rank, value))[0] != rank
+                    ):
                         agreements.append(value if firsts[index][1] == value else None)
             alike = [value for value in agreements if value is not None]
             if len(alike) >= max(needed, 0.95 * len(agreements)) and len(set(alike)) > 1:
@@ -127,29 +151,53 @@ class LoaderJudge:
         if lines := _twins(heads("contents"), MIN_DISTINCT):
             return lines
         if self.layouts[0]["stream"] or None in seen[0]["indices"]:
-            return (_twins(heads("tags"), 2) if tags_count and min(s["head"] for s in seen) >= 24 else None) or _same_sets(seen)
+            return (
+                _twins(heads("tags"), 2) if tags_count and min(s["head"] for s in seen) >= 24 else None
+            ) or _same_sets(seen)
         if not self._same_dataset:
             return None
         whole = all((layout.get("share") or 0) > 0.9 * layout["size"] for layout in self.layouts)
         once = not any(s["replacement"] or len(set(s["indices"])) < len(s["indices"]) for s in seen)
-        if whole and once and self.layouts[0]["size"] >= 2 * MIN_DISTINCT and seen[0]["progress"] >= min(0.5, 512 / self.layouts[0]["size"]):
-            return _twins(heads("indices"), MIN_DISTINCT) or dict.fromkeys(range(len(seen)), "goes through the whole dataset")
+        if (
+            whole
+            and once
+            and self.layouts[0]["size"] >= 2 * MIN_DISTINCT
+            and seen[0]["progress"] >= min(0.5, 512 / self.layouts[0]["size"])
+        ):
+            return _twins(heads("indices"), MIN_DISTINCT) or dict.fromkeys(
+                range(len(seen)), "goes through the whole dataset"
+            )
         return _twins(heads("indices"), MIN_DISTINCT)
 
     def _overlapping(self, seen: list[Samples]) -> Finding | None:
         sampled, shuffled = sum(len(s["indices"]) for s in seen), all(s["shuffled"] for s in seen)
         plans = [s["plan"].partition("/") for s in seen]
-        cause = "seeds" if not ranks.agree(p[0] for p in plans) else "generators" if not ranks.agree(plans) else "unknown"
+        cause = (
+            "seeds"
+            if not ranks.agree(p[0] for p in plans)
+            else "generators"
+            if not ranks.agree(plans)
+            else "unknown"
+        )
         by_index = pairs_of([s["indices"] for s in seen])
         replacement = any(s["replacement"] for s in seen)
-        if cause != "unknown" and by_index.across >= 3 and self._same_dataset is not False and not replacement:
+        if (
+            cause != "unknown"
+            and by_index.across >= 3
+            and self._same_dataset is not False
+            and not replacement
+        ):
             return rules.overlapping_shards(self.name, cause, by_index.across, sampled)
         kinds = {"contents": pairs_of([s["contents"] for s in seen], skip_neighbours=not shuffled)}
         if self._same_dataset:  # then equal contents under two indices are honest duplicates
-            kinds = {"indices": by_index} if self._is_sharded() or self.layouts[0].get("share") is None else {}
+            kinds = (
+                {"indices": by_index} if self._is_sharded() or self.layouts[0].get("share") is None else {}
+            )
         for kind, pairs in kinds.items():
             epochs = self._pairs.setdefault(kind, {})
-            epochs[seen[0]["epoch"] if shuffled and not self.layouts[0]["stream"] else 0] = pairs  # only shuffles are independent
+            epochs[seen[0]["epoch"] if shuffled and not self.layouts[0]["stream"] else 0] = (
+                pairs  # only shuffles are independent
+            )
             for old in sorted(epochs)[:-8]:
                 del epochs[old]
             sizeable = 2 * pairs.across >= MIN_SHARE * sampled * min(s["progress"] for s in seen)
@@ -174,5 +222,9 @@ def _are_shares(layouts: list[dict[str, Any]]) -> bool:
     total = sum(map(len, picked))
     shared = total - len(set().union(*picked))
     density = layouts[0]["source"]["length"] / layouts[0]["size"]
-    expected = total - total / (density * len(layouts)) * (1 - (1 - min(density, 1)) ** len(layouts)) if density else 0
+    expected = (
+        total - total / (density * len(layouts)) * (1 - (1 - min(density, 1)) ** len(layouts))
+        if density
+        else 0
+    )
     return expected >= -math.log(CHANCE) / 2 and shared <= min(len(layouts), expected / 8) and density <= 0.75

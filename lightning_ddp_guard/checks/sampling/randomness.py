@@ -42,7 +42,10 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 def digests(device: torch.device) -> list[int]:
     python, numpy, *tensors = states(device)
-    raw = [numpy[1].tobytes() + bytes(str(numpy[2]), "ascii"), *(state.numpy().tobytes() for state in tensors)]
+    raw = [
+        numpy[1].tobytes() + bytes(str(numpy[2]), "ascii"),
+        *(state.numpy().tobytes() for state in tensors),
+    ]
     return [hash(python[1]) & 0xFFFFFFFF | 2, *(xxhash.xxh32_intdigest(state) | 2 for state in raw)]
 
 

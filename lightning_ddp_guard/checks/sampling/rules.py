@@ -109,20 +109,27 @@ class SharedRandomness(Rule, family=FAMILY, repairable=True, only_when_named=Tru
     """
 
 
-def repeated_order(severity: Severity, loader: str, epoch: int, culprit: str, why: str, where: Sequence[int]) -> Finding:
+def repeated_order(
+    severity: Severity, loader: str, epoch: int, culprit: str, why: str, where: Sequence[int]
+) -> Finding:
     fix = {
         "stale": f"call set_epoch(self.current_epoch) on the {culprit} in on_train_epoch_start, or pass"
         ' fix=["repeated-epoch-order"]',
         "workers": f"persistent workers keep their old copy of the {culprit}: pass persistent_workers=False, or"
         ' fix=["repeated-epoch-order"]',
         "fixed": "nothing, if that is meant; otherwise shuffle with a seed that includes the epoch",
-    }.get(why, f"make the {culprit} shuffle with a seed that includes the epoch, and do not reseed it each epoch")
+    }.get(
+        why,
+        f"make the {culprit} shuffle with a seed that includes the epoch, and do not reseed it each epoch",
+    )
     return RepeatedEpochOrder.finding(
         severity,
         loader,
         f"Epoch {epoch} began with the same samples, in the same order, as epoch {epoch - 1}.",
         ranks={ranks.label(where): f"repeated; the order comes from {culprit}"},
-        consequence="" if severity == "info" else "Every epoch has the same batches, and each rank the same shard.",
+        consequence=""
+        if severity == "info"
+        else "Every epoch has the same batches, and each rank the same shard.",
         fix=fix,
     )
 
@@ -218,7 +225,9 @@ def overridden_sampler(loader: str, change: str, sampler: str, detail: str) -> F
         ),
     }[change]
     harm = "" if change == "order" else "The job does not get the data that it gets on one device."
-    return OverriddenSampler.finding("info" if change == "order" else "warning", loader, message, consequence=harm, fix=fix)
+    return OverriddenSampler.finding(
+        "info" if change == "order" else "warning", loader, message, consequence=harm, fix=fix
+    )
 
 
 def split_leak(severity: Severity, loader: str, owner: int, hits: Sequence[int], sampled: int) -> Finding:
@@ -229,7 +238,9 @@ def split_leak(severity: Severity, loader: str, owner: int, hits: Sequence[int],
         "The training set holds validation samples, in the same way on every rank."
         if same
         else f"The ranks split the data differently, so rank {owner} validates on samples that others train on.",
-        ranks=ranks.evidence([f"trains on {count} of {sampled} sampled from rank {owner}'s validation" for count in hits]),
+        ranks=ranks.evidence(
+            [f"trains on {count} of {sampled} sampled from rank {owner}'s validation" for count in hits]
+        ),
         consequence="Validation scores are too good.",
         fix="split with one fixed generator, as in random_split(data, sizes, torch.Generator().manual_seed(0)),"
         " and sort any listing first",

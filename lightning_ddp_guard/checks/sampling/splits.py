@@ -24,12 +24,19 @@ class SameSplit(Check):
     def observe(self, point: str) -> list[Any] | None:
         trainer = self.run.trainer
         self._trained = []  # up to 8 MB each, and needed for one round
-        if self._done or point not in (FIRST_BATCH, EVALUATION_END) or not self.run.count or trainer.overfit_batches:
+        if (
+            self._done
+            or point not in (FIRST_BATCH, EVALUATION_END)
+            or not self.run.count
+            or trainer.overfit_batches
+        ):
             return None
         if not (validation := loaders.evaluation_loaders(trainer)):
             return None
         self._done = True
-        self._trained = [found for loader in loaders.training_loaders(trainer) if (found := members_drawn_by(loader))]
+        self._trained = [
+            found for loader in loaders.training_loaders(trainer) if (found := members_drawn_by(loader))
+        ]
         validated = [members_drawn_by(loader) for loader in validation]
         # Positions mean the same only in cuts of one dataset.
         usable = [m if m and self._trained and (m.by_content or m.named) else None for m in validated]
@@ -46,12 +53,18 @@ class SameSplit(Check):
             if not all(summaries):
                 continue
             # Where some ranks agree, the odd one out is the one to ask about.
-            owner = ranks.odd_ranks([summary["items"] for summary in summaries])[0] if len({s["items"] for s in summaries}) > 1 else 0
+            owner = (
+                ranks.odd_ranks([summary["items"] for summary in summaries])[0]
+                if len({s["items"] for s in summaries}) > 1
+                else 0
+            )
             ids = (yield Ask({"owner": owner, "loader": index}))[owner]
             hits = yield Ask({"ids": ids})
             name = f"validation loader {index}"
             if max(hits) >= max(2, len(ids) / 8) and hits[owner] <= max(hits) / 4:
-                yield rules.split_leak("error" if summaries[0]["by_content"] else "warning", name, owner, hits, len(ids))
+                yield rules.split_leak(
+                    "error" if summaries[0]["by_content"] else "warning", name, owner, hits, len(ids)
+                )
             elif min(hits):
                 yield rules.split_leak("info", name, owner, hits, len(ids))
             else:

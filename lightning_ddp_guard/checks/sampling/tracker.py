@@ -54,7 +54,9 @@ class Tracker:
         self._rest: list[tuple[int | None, Sample | None, int]] = []
         self._batches = 0
         self._length = len(loader) if loaders.has_length(loader) else None
-        size = len(loader.dataset) if not loaders.is_stream(loader) and loaders.has_length(loader.dataset) else 0
+        size = (
+            len(loader.dataset) if not loaders.is_stream(loader) and loaders.has_length(loader.dataset) else 0
+        )
         # A prime, since a power of two would fall in step with the sharding.
         self._stride = _prime_from(math.ceil(size / (self.budget * self._world_size)))
         self.order.begin()
@@ -74,7 +76,10 @@ class Tracker:
         with_contents = self.epochs <= CONTENT_EPOCHS
         room = HEAD - len(self._head)
         if indices is None:
-            if not (self.order.wants_more() or (with_contents and len(self._head) + len(self._rest) < max(HEAD, self.budget))):
+            if not (
+                self.order.wants_more()
+                or (with_contents and len(self._head) + len(self._rest) < max(HEAD, self.budget))
+            ):
                 return
             size = batches.leading_size(batch)
             rows = list(range(min(size or 1, MAX_KEPT if with_contents else HEAD)))
@@ -83,13 +88,18 @@ class Tracker:
             rows = list(range(min(room, size)))
             if len(self._rest) < 2 * self.budget:
                 rows += [row for row in range(len(rows), size) if indices[row] % stride == 0]
-        samples: list[Any] = contents.samples_of(batch, size, rows) if rows and (with_contents or indices is None) else []
+        samples: list[Any] = (
+            contents.samples_of(batch, size, rows) if rows and (with_contents or indices is None) else []
+        )
         if indices is None and self.order.wants_more():
             digests = [contents.signature(sample, list(sample)) for sample in samples]
             self.order.add(digests, self.loader, self._epoch, by_index=False)
         if not padded and (indices is not None or with_contents):
             samples = samples if len(samples) == len(rows) or indices is None else [None] * len(rows)
-            entries = [(indices and indices[row], sample, self._batches) for row, sample in zip(rows, samples)]
+            entries = [
+                (indices[row] if indices else None, sample, self._batches)
+                for row, sample in zip(rows, samples)
+            ]
             self._head += entries[:room]
             self._rest += entries[room:][: 2 * self.budget - len(self._rest)]
 
@@ -116,7 +126,9 @@ class Tracker:
             "tags": [contents.signature(s, telling) if s and telling else None for _, s, _ in entries],
             "progress": min(1, self._batches / self._length) if self._by_index and self._length else 1,
             "shuffled": self.order.varies or bool(chain.shuffler(self.loader)),
-            "plan": " ".join(f"{s.seed}" if s.shuffle else "" for s in chain.shard_samplers(self.loader, self._world_size))
+            "plan": " ".join(
+                f"{s.seed}" if s.shuffle else "" for s in chain.shard_samplers(self.loader, self._world_size)
+            )
             + (f"/{combine(listed)}" if listed else ""),
             "replacement": len(set(listed)) < len(listed)
             or any(map(chain.draws_with_replacement, chain.links(self.loader, datasets=False))),
@@ -141,7 +153,10 @@ class Tracker:
     def layout(self) -> dict[str, Any]:
         """What the loader is made of, once a fit."""
         loader = self.loader
-        found: dict[str, Any] = {"stream": loaders.is_stream(loader), "workers": getattr(loader, "num_workers", 0)}
+        found: dict[str, Any] = {
+            "stream": loaders.is_stream(loader),
+            "workers": getattr(loader, "num_workers", 0),
+        }
         found["repeats"] = chain.repeats_on_purpose(loader)
         if found["stream"] or not loaders.has_length(loader.dataset):
             return found
@@ -152,18 +167,25 @@ class Tracker:
             "size": len(loader.dataset),
             "share": share or (self._length * per_batch if self._length and per_batch else None),
             "injected": loaders.is_stock_shard(sampler) and sampler.num_replicas > 1,
-            "members": members and members.summary() | {"named": members.named, "sample": members.sample(MIN_SENT)},
+            "members": members
+            and members.summary() | {"named": members.named, "sample": members.sample(MIN_SENT)},
         }
         if (listed := loaders.wrapped_sampler_indices(sampler)) is not None:
             stride = _prime_from(math.ceil(len(listed) / self.budget))
             picked = [i for i in listed if isinstance(i, Integral) and i % stride == 0][: 2 * self.budget]
             wrapped = loaders.wrapped_sampler(sampler)
-            found["source"] = {"length": len(listed), "picked": _as_indices(picked), "name": type(wrapped).__name__}
+            found["source"] = {
+                "length": len(listed),
+                "picked": _as_indices(picked),
+                "name": type(wrapped).__name__,
+            }
         return found
 
 
 def _as_indices(delivered: Any) -> list[int] | None:
-    delivered = delivered.tolist() if isinstance(delivered, Tensor) or hasattr(delivered, "__array__") else delivered
+    delivered = (
+        delivered.tolist() if isinstance(delivered, Tensor) or hasattr(delivered, "__array__") else delivered
+    )
     listed = delivered if isinstance(delivered, list | tuple) else [delivered]
     if listed and type(listed[0]) is int and type(listed[-1]) is int:
         return listed if isinstance(listed, list) else list(listed)

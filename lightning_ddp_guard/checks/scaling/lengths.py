@@ -4,9 +4,22 @@ import math
 from typing import Any
 
 from lightning_ddp_guard.checks.scaling import curves, rules
-from lightning_ddp_guard.checks.scaling.rules import ScheduleLengthMismatch, ShortAccumulationWindow, WrongWorldSize
+from lightning_ddp_guard.checks.scaling.rules import (
+    ScheduleLengthMismatch,
+    ShortAccumulationWindow,
+    WrongWorldSize,
+)
 from lightning_ddp_guard.compat import loops, schedulers
-from lightning_ddp_guard.runtime.check import BATCH, DATA_READY, EPOCH_END, SETUP, Check, Judgement, Passed, Skipped
+from lightning_ddp_guard.runtime.check import (
+    BATCH,
+    DATA_READY,
+    EPOCH_END,
+    SETUP,
+    Check,
+    Judgement,
+    Passed,
+    Skipped,
+)
 
 BATCHES_TO_LEARN_THE_PACE = 4  # at which manual optimization steps its schedulers
 
@@ -47,10 +60,16 @@ class RunLengths(Check):
         if math.isfinite(batches) and "window" not in self._judged:
             self._judged.add("window")
             window = trainer.accumulate_grad_batches
-            yield rules.short_window(batches, window, self._limited()) if batches % window else Passed(ShortAccumulationWindow)
+            yield (
+                rules.short_window(batches, window, self._limited())
+                if batches % window
+                else Passed(ShortAccumulationWindow)
+            )
         steps = [getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs]
         self._first_steps = self._first_steps or steps
-        paced = run.module.automatic_optimization or (point == BATCH and run.count >= BATCHES_TO_LEARN_THE_PACE)
+        paced = run.module.automatic_optimization or (
+            point == BATCH and run.count >= BATCHES_TO_LEARN_THE_PACE
+        )
         if paced and "schedule" not in self._judged:
             self._judged.add("schedule")
             yield from self._judge_schedules([now - first for now, first in zip(steps, self._first_steps)])
@@ -61,7 +80,7 @@ class RunLengths(Check):
 
     def _judge_schedules(self, advanced: list[int]) -> Judgement:
         run, trainer = self.run, self.run.trainer
-        if self._limited() and trainer.max_steps < 0 or trainer.fast_dev_run:
+        if (self._limited() and trainer.max_steps < 0) or trainer.fast_dev_run:
             yield Skipped(ScheduleLengthMismatch, "the epoch is cut by limit_train_batches")
             return
         yield Skipped(ScheduleLengthMismatch, "no schedule with a known length steps with the optimizer")
@@ -73,7 +92,9 @@ class RunLengths(Check):
                 # A resumed run may have been given more epochs on purpose.
                 ratios = [*sizes, *(1 / size for size in sizes if run.resumed is None)]
                 if length and any(curves.is_about(length / steps, ratio) for ratio in ratios):
-                    yield rules.schedule_length(type(config.scheduler).__name__, length, round(steps), run.world_size)
+                    yield rules.schedule_length(
+                        type(config.scheduler).__name__, length, round(steps), run.world_size
+                    )
                 else:
                     yield Passed(ScheduleLengthMismatch)
 

@@ -9,8 +9,19 @@ from lightning_ddp_guard.checks.scaling.reference import TOLERANCE, Reference, i
 from lightning_ddp_guard.checks.scaling.rules import UnscaledLr
 from lightning_ddp_guard.compat import loaders
 from lightning_ddp_guard.compat.patches import Patches, Unavailable
+from lightning_ddp_guard.core.finding import Severity
 from lightning_ddp_guard.core.text import plural
-from lightning_ddp_guard.runtime.check import BATCH, EPOCH_END, FIRST_BATCH, FIT_END, Check, Judgement, Passed, Skipped, Tell
+from lightning_ddp_guard.runtime.check import (
+    BATCH,
+    EPOCH_END,
+    FIRST_BATCH,
+    FIT_END,
+    Check,
+    Judgement,
+    Passed,
+    Skipped,
+    Tell,
+)
 
 SIZES_TO_AVERAGE = 4  # where no loader declares its batch size and the sizes vary
 
@@ -20,26 +31,32 @@ class ScaledRate(Check):
     no_evidence = "the batch size or the peak rate could not be told"
     runs_alone = True
 
-    def model_wrapped(self) -> None:
+    def attach(self) -> None:
         self._peaks: list[Peaks] = []
-        self._configured = [Peaks(self.run.trainer, optimizer) for optimizer in self.run.trainer.optimizers]
         self._sizes: list[list[int]] = []
         self._window = 0  # batches in the first optimizer step, under manual optimization
         self._batch: float | None = None
         self._done = False
 
+    def model_wrapped(self) -> None:
+        self._configured = [Peaks(self.run.trainer, optimizer) for optimizer in self.run.trainer.optimizers]
+
     def training_starts(self) -> None:
         trainer, saved = self.run.trainer, (self.run.resumed or {}).get("peak_rates", [])
         known = {id(peaks.optimizer): peaks for peaks in self._configured}
-        self._peaks = [known.get(id(optimizer)) or Peaks(trainer, optimizer) for optimizer in trainer.optimizers]
+        self._peaks = [
+            known.get(id(optimizer)) or Peaks(trainer, optimizer) for optimizer in trainer.optimizers
+        ]
         for index, peaks in enumerate(self._peaks):
             peaks.note_restored(saved[index] if index < len(saved) else None, self.run.resumed is not None)
         if self.settings and len(self.settings.rates) not in (1, len(self._peaks)):
-            raise Unavailable(f"reference_lr has {len(self.settings.rates)} rates, for {plural(len(self._peaks), 'optimizer')}")
+            raise Unavailable(
+                f"reference_lr has {len(self.settings.rates)} rates, for {plural(len(self._peaks), 'optimizer')}"
+            )
 
     def watch(self, patches: Patches) -> None:
         short = self.run.trainer.is_last_batch and self.run.position.batch > 0
-        if 1 < self.run.count and not short and len(self._sizes) < 16:
+        if self.run.count > 1 and not short and len(self._sizes) < 16:
             self._sizes.append(self.run.batch_sizes)
 
     def before_step(self, optimizer: Any) -> None:
@@ -65,7 +82,9 @@ class ScaledRate(Check):
 
     def _is_declared(self) -> bool:
         try:
-            sizes = [loaders.declared_batch_size(loader) for loader in loaders.training_loaders(self.run.trainer)]
+            sizes = [
+                loaders.declared_batch_size(loader) for loader in loaders.training_loaders(self.run.trainer)
+            ]
         except Unavailable:
             return False
         return sizes == self.run.batch_sizes
@@ -84,26 +103,41 @@ class ScaledRate(Check):
         batch = sum(per_loader) * window
         how = f"{sum(per_loader) / len(records):.10g} x {plural(len(records), 'rank')}"
         how += f" x {window} accumulated" if window > 1 else ""
-        told = {"batch": batch, "done": False, "factors": []}
+        told: dict[str, Any] = {"batch": batch, "done": False, "factors": []}
         if self.settings is None:
             if point != FIRST_BATCH:
                 yield self._without_reference(batch, how)
             yield Tell(told | {"done": point != FIRST_BATCH})
             return
         # Readings of "the batch" that a recipe may have meant: one loader's, or one without idle steps.
-        readings = {batch, *(size * w for size in (*per_loader, sum(per_loader)) for w in {window, window if automatic else 1})}
+        readings = {
+            batch,
+            *(
+                size * w
+                for size in (*per_loader, sum(per_loader))
+                for w in {window, window if automatic else 1}
+            ),
+        }
         slack = 1.0 if all(record["steady"] for record in records) else 1.3
         verdicts = [self._compare(index, readings, slack) for index in range(len(self._peaks))]
         wrong = self._to_blame(verdicts)
         if wrong and self.repairs(UnscaledLr) and self._batch is None and self._can_repair(wrong, verdicts):
             yield from self._repair(wrong, batch, told)
             return
-        final = [self._peaks[index].is_final(point == FIT_END) or verdicts[index] == "high" and point != FIRST_BATCH for index in wrong]
+        final = [
+            self._peaks[index].is_final(point == FIT_END)
+            or (verdicts[index] == "high" and point != FIRST_BATCH)
+            for index in wrong
+        ]
         for index in wrong if all(final) else ():
             peaks, rate = self._peaks[index], self._reference_rate(index)
-            severity = "warning" if "fits" in verdicts and len(self.settings.rates) == 1 else "error"
+            severity: Severity = (
+                "warning" if "fits" in verdicts and len(self.settings.rates) == 1 else "error"
+            )
             peak, adaptive = self._nearest(index), is_adaptive(peaks.optimizer)
-            yield rules.unscaled_lr(severity, f"optimizer {index}", peak, rate, batch, how, self.settings, adaptive)
+            yield rules.unscaled_lr(
+                severity, f"optimizer {index}", peak, rate, batch, how, self.settings, adaptive
+            )
         if not wrong and point != FIRST_BATCH:
             yield Passed(UnscaledLr)
         settled = all(final) if wrong else all(peaks.is_final(False) for peaks in self._peaks)
@@ -117,17 +151,26 @@ class ScaledRate(Check):
     def _nearest(self, index: int) -> float:
         """The peak of the group that the reference is most likely about."""
         rate = self._reference_rate(index)
-        return min(self._peaks[index].values, key=lambda peak: abs(math.log(peak / rate)) if peak > 0 else math.inf)
+        return min(
+            self._peaks[index].values, key=lambda peak: abs(math.log(peak / rate)) if peak > 0 else math.inf
+        )
 
     def _compare(self, index: int, readings: set[float], slack: float) -> str:
         rate, values = self._reference_rate(index), self._peaks[index].values
         ranges = [self.settings.passing_factors(batch) for batch in readings]
         if any(low / slack <= peak / rate <= high * slack for peak in values for low, high in ranges):
             return "fits"
-        return "high" if min(peak for peak in values if peak or not any(values)) / rate > max(high for _, high in ranges) else "low"
+        return (
+            "high"
+            if min(peak for peak in values if peak or not any(values)) / rate
+            > max(high for _, high in ranges)
+            else "low"
+        )
 
     def _to_blame(self, verdicts: list[str]) -> list[int]:
-        off = [i for i, v in enumerate(verdicts) if v != "fits" and self.considers(UnscaledLr, f"optimizer {i}")]
+        off = [
+            i for i, v in enumerate(verdicts) if v != "fits" and self.considers(UnscaledLr, f"optimizer {i}")
+        ]
         if "fits" in verdicts and len(self.settings.rates) == 1:  # the others may have rates of their own
             return [i for i in off if math.isclose(self._nearest(i), self._reference_rate(i), rel_tol=1e-6)]
         return off
@@ -140,7 +183,9 @@ class ScaledRate(Check):
 
     def _repair(self, wrong: list[int], batch: float, told: dict[str, Any]) -> Judgement:
         # With one reference, the optimizer nearest to it sets the base, and the others keep their ratio to it.
-        anchor = min(wrong, key=lambda index: abs(math.log(self._nearest(index) / self._reference_rate(index))))
+        anchor = min(
+            wrong, key=lambda index: abs(math.log(self._nearest(index) / self._reference_rate(index)))
+        )
         factors = [1.0] * len(self._peaks)
         for index in wrong:
             base = index if len(self.settings.rates) > 1 else anchor
@@ -159,9 +204,9 @@ class ScaledRate(Check):
         peaks, resumed = self._peaks[0], self.run.resumed or {}
         peak, adaptive = max(peaks.values), is_adaptive(peaks.optimizer)
         before, rates = resumed.get("global_batch"), resumed.get("peak_rates")
-        if before and rates and abs(math.log(batch / before)) > 3 * TOLERANCE:
-            if math.isclose(peak, max(rates[0]), rel_tol=TOLERANCE) and self.run.world_size > 1:
-                return rules.resumed_with_other_batch(peak, before, batch, adaptive)
         if self.run.world_size == 1:
             return Skipped(UnscaledLr, "there is one process, and no reference")
+        same_rate = rates and math.isclose(peak, max(rates[0]), rel_tol=TOLERANCE)
+        if before and same_rate and abs(math.log(batch / before)) > 3 * TOLERANCE:
+            return rules.resumed_with_other_batch(peak, before, batch, adaptive)
         return rules.no_reference(peak, batch, how, self.run.world_size, adaptive)

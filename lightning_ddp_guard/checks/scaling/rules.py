@@ -78,7 +78,14 @@ class WrongWorldSize(Rule, family=FAMILY):
 
 
 def unscaled_lr(
-    severity: Severity, subject: str, peak: float, rate: float, batch: float, sum_text: str, reference: Reference, adaptive: bool
+    severity: Severity,
+    subject: str,
+    peak: float,
+    rate: float,
+    batch: float,
+    sum_text: str,
+    reference: Reference,
+    adaptive: bool,
 ) -> Finding:
     advised = rate * reference.advised_factor(batch, adaptive)
     harm = "The run takes fewer steps and they are no larger, so it ends undertrained."
@@ -87,7 +94,9 @@ def unscaled_lr(
         subject,
         f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
         f" {reference.batch_size:,}, {reference.law(adaptive)} scaling gives {advised:.4g}.",
-        consequence=harm if peak < advised else "Steps are larger than the recipe's, and training may be unstable.",
+        consequence=harm
+        if peak < advised
+        else "Steps are larger than the recipe's, and training may be unstable.",
         fix=f"set the peak rate to {advised:.4g}" + (", with a warm-up" if advised > 4 * rate else ""),
     )
 
@@ -122,7 +131,9 @@ def schedule_length(name: str, length: int, steps: int, world: int) -> Finding:
         "warning",
         name,
         f"The schedule ends after {plural(length, 'step')}, and the run on {world} ranks takes {steps:,}.",
-        consequence="The run stops before the rate has come down." if long else "The schedule is over long before the run.",
+        consequence="The run stops before the rate has come down."
+        if long
+        else "The schedule is over long before the run.",
         fix=f"size it with self.trainer.estimated_stepping_batches ({steps:,})",
     )
 
@@ -152,9 +163,17 @@ def wrong_world_size(running: int, devices: int, nodes: int) -> Finding:
 
 def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool) -> Finding:
     gain, low, high = found.gain, found.gain_low, found.gain_high
-    noise = [f"{batch * value:,.0f}" if value < 1e6 else "unbounded" for value in found.noise_in_batches(world)]
+    noise = [
+        f"{batch * value:,.0f}" if value < 1e6 else "unbounded" for value in found.noise_in_batches(world)
+    ]
     lowest, _, highest = found.noise_in_batches(world)
-    verdict = "still pays off" if lowest > world else "is past the point of paying off" if highest < world else "is near the point where more stops paying off"
+    verdict = (
+        "still pays off"
+        if lowest > world
+        else "is past the point of paying off"
+        if highest < world
+        else "is near the point where more stops paying off"
+    )
     return ScalingEfficiency.finding(
         "info",
         "gradient noise",
