@@ -65,9 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="say what a rule measures and how to fix what it finds")
     explain.add_argument("rule", metavar="RULE")
     explain.set_defaults(run=_explain)
-    report = commands.add_parser(
-        "report", help="print a report; exit 1 if it holds an error, 2 if unreadable"
-    )
+    report = commands.add_parser("report", help="print a report; exit 1 if it holds an error, 2 if unreadable")
     report.add_argument("path", metavar="PATH", help="report.json, its folder, or the run's log folder")
     report.add_argument("--html", action="store_true", help="also write the HTML page beside the JSON")
     report.add_argument("-o", "--output", metavar="FILE", help="write the HTML page here")

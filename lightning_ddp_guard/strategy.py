@@ -79,6 +79,4 @@ def register(strategy: type, registry: Any) -> None:
             suffix = "" if unused is None else f"_find_unused_parameters_{str(unused).lower()}"
             extra = {} if unused is None else {"find_unused_parameters": unused}
             name = f"ddp_guard{launcher}{suffix}"
-            registry.register(
-                name, strategy, description="DDP with the guard", override=True, **arguments, **extra
-            )
+            registry.register(name, strategy, description="DDP with the guard", override=True, **arguments, **extra)

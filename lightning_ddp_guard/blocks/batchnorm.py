@@ -70,9 +70,7 @@ class _Synchronised(TorchFunctionMode):
         super().__init__()
         self.group = group
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             order = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
         elif func is torch.batch_norm:

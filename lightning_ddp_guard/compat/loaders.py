@@ -8,8 +8,9 @@ from typing import Any
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from lightning_ddp_guard.compat import legacy
 from lightning_ddp_guard.compat.loops import Act, call_before
-from lightning_ddp_guard.compat.patches import Patches, private
+from lightning_ddp_guard.compat.patches import Patches, Unavailable, private
 
 
 def _flattened(loaders: Any) -> list[Any]:
@@ -25,14 +26,20 @@ def evaluation_loop(trainer: Any) -> Any:
 
 
 def training_loaders(trainer: Any) -> list[Any]:
+    if legacy.applies(trainer):
+        return legacy.training_loaders(trainer)
     return _flattened(private(trainer, "fit_loop._combined_loader"))
 
 
 def evaluation_loaders(trainer: Any) -> list[Any]:
+    if legacy.applies(trainer):
+        return list(private(evaluation_loop(trainer), "dataloaders"))
     return _flattened(private(evaluation_loop(trainer), "_combined_loader"))
 
 
 def evaluation_batch_limits(trainer: Any) -> list[float]:
+    if legacy.applies(trainer):
+        return list(private(evaluation_loop(trainer), "_get_max_batches")())
     return list(private(evaluation_loop(trainer), "max_batches"))
 
 
@@ -41,17 +48,25 @@ def before_evaluation_iterators(trainer: Any, patches: Patches, act: Act) -> Non
 
 
 def after_evaluation_batches(trainer: Any, patches: Patches, act: Act) -> None:
+    """And before any of their values is reduced."""
+    if legacy.applies(trainer):
+        raise Unavailable("Lightning 1.9 reduces each evaluation loader's values as soon as it ends")
     call_before(patches, evaluation_loop(trainer), "on_run_end", act)
 
 
 def around_data_setup(trainer: Any, patches: Patches, wrapper: Callable[..., Any]) -> None:
     """Where the user's `train_dataloader` and `val_dataloader` run during a fit."""
+    if legacy.applies(trainer):
+        legacy.around_data_setup(trainer, patches, wrapper)
+        return
     for loop in (trainer.fit_loop, evaluation_loop(trainer)):
         patches.wrap(loop, "setup_data", wrapper)
 
 
 def split_by_loader(trainer: Any, batch: Any) -> list[Any]:
     """A combined training batch as one part for each loader."""
+    if legacy.applies(trainer):
+        return legacy.split_by_loader(trainer, batch)
     spec = getattr(private(trainer, "fit_loop._combined_loader"), "_spec", None)
     return _split(batch, spec) if spec is not None else [batch]
 
@@ -68,8 +83,9 @@ def on_sampler_injection(trainer: Any, patches: Patches, note: Callable[[Any, An
     """Tell `note` of the user's loader, the one that Lightning made of it, and whether it is for training."""
 
     def wrapper(original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+        given = legacy.uncycled(loader)
         prepared = original(loader, *args, **kwargs)
-        note(loader, prepared, kwargs.get("mode") == "train")
+        note(given, legacy.uncycled(prepared), kwargs.get("mode") == "train")
         return prepared
 
     patches.wrap(private(trainer, "_data_connector"), "_prepare_dataloader", wrapper)
@@ -169,6 +185,8 @@ class LoaderPatches:
 
 
 def _live_iterators(trainer: Any) -> list[Any]:
+    if legacy.applies(trainer):
+        return legacy.live_iterators(trainer)
     combined = private(trainer, "fit_loop._combined_loader")
     return list(getattr(getattr(combined, "_iterator", None), "iterators", ()))
 
@@ -182,15 +200,14 @@ def delivered_indices(trainer: Any, position: int) -> Any:
 
 def stop_workers(loader: Any) -> None:
     """Make persistent workers start again, with a fresh copy of the dataset."""
-    if (iterator := getattr(loader, "_iterator", None)) is not None and hasattr(
-        iterator, "_shutdown_workers"
-    ):
+    if (iterator := getattr(loader, "_iterator", None)) is not None and hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
         loader._iterator = None
 
 
 def restart_training_iterator(trainer: Any) -> None:
-    iter(private(trainer, "fit_loop._data_fetcher"))
+    if not legacy.applies(trainer):  # which makes no iterator ahead of the epoch
+        iter(private(trainer, "fit_loop._data_fetcher"))
 
 
 def has_length(value: Any) -> bool:
@@ -204,17 +221,16 @@ def has_length(value: Any) -> bool:
 def is_stock_shard(sampler: Any) -> bool:
     """Whether this is `DistributedSampler`, or Lightning's wrapper, with the iteration that they come with."""
     stock = isinstance(sampler, DistributedSampler) and type(sampler).__iter__ is DistributedSampler.__iter__
-    return stock or (
-        type(sampler).__name__ == "DistributedSamplerWrapper" and wrapped_sampler(sampler) is not None
-    )
+    return stock or (type(sampler).__name__ == "DistributedSamplerWrapper" and wrapped_sampler(sampler) is not None)
 
 
 def on_training_batch(trainer: Any, patches: Patches, note: Callable[[Any], None]) -> None:
     """Show `note` each training batch once, before it moves to the device."""
+    caller = "batch_to_device" if legacy.applies(trainer) else "advance"
 
     def wrapper(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         # Users call this method too. The loop's own call is three frames up: patch, dispatcher, loop.
-        if trainer.training and sys._getframe(3).f_code.co_name == "advance":
+        if trainer.training and sys._getframe(3).f_code.co_name == caller:
             note(batch)
         return original(batch, *args, **kwargs)
 

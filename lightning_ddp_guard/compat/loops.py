@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from lightning_ddp_guard.compat import legacy
 from lightning_ddp_guard.compat.namespaces import classes
 from lightning_ddp_guard.compat.patches import Patches, private
 
@@ -140,25 +141,34 @@ def end_epoch_after_this_batch(trainer: Any) -> None:
 def drain_epoch(trainer: Any, limit: int) -> int:
     """Count the batches that the epoch's stream still holds, up to `limit`."""
     fetcher, left = private(trainer, "fit_loop._data_fetcher"), 0
-    while left < limit and not fetcher.done:
-        next(fetcher)
-        left += 1
+    with Patches() as briefly:
+        if legacy.applies(trainer):  # whose fetcher would run the transfer hooks
+            briefly.set(fetcher, "store_on_device", False)
+        while left < limit and not fetcher.done:
+            next(fetcher)
+            left += 1
     return left
 
 
 def shorten_epoch(trainer: Any, batches: int) -> None:
     """As if the loaders had this many batches."""
-    loop = trainer.fit_loop
-    loaders = private(loop, "_combined_loader")
-    loaders.limits = [min(limit, batches) for limit in loaders.limits]
-    private(loop, "_data_fetcher").length = loop.max_batches = batches
-    private(loaders, "_iterator").limits = loaders.limits
+    if legacy.applies(trainer):
+        trainer.num_training_batches = batches
+    else:
+        loop = trainer.fit_loop
+        loaders = private(loop, "_combined_loader")
+        loaders.limits = [min(limit, batches) for limit in loaders.limits]
+        private(loop, "_data_fetcher").length = loop.max_batches = batches
+        private(loaders, "_iterator").limits = loaders.limits
     if isinstance(trainer.val_check_interval, float):
         trainer.val_check_batch = max(1, int(batches * trainer.val_check_interval))
 
 
 def after_training_data_setup(trainer: Any, patches: Patches, act: Act) -> None:
     """Each time that the training loaders are made, which `estimated_stepping_batches` may do early."""
+    if legacy.applies(trainer):
+        call_after(patches, trainer, "reset_train_dataloader", act)
+        return
 
     def wrapper(original: Callable[[], None]) -> None:
         before = trainer.fit_loop._combined_loader
@@ -173,6 +183,4 @@ def after_training_data_setup(trainer: Any, patches: Patches, act: Act) -> None:
 def planned_steps(trainer: Any) -> float:
     """`estimated_stepping_batches`, without loading any data. Infinite where it is not known."""
     epochs = math.inf if trainer.max_epochs in (None, -1) else max(trainer.max_epochs, 1)
-    return float(
-        min(steps_an_epoch(trainer) * epochs, trainer.max_steps if trainer.max_steps >= 0 else math.inf)
-    )
+    return float(min(steps_an_epoch(trainer) * epochs, trainer.max_steps if trainer.max_steps >= 0 else math.inf))

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from lightning_ddp_guard.compat.loops import call_before
 from lightning_ddp_guard.compat.namespaces import classes
-from lightning_ddp_guard.compat.patches import Patches, private
+from lightning_ddp_guard.compat.patches import Patches, Unavailable, private
 
 # Wraps a function so that its errors end the check, and not the job.
 Shield = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -20,6 +20,8 @@ class Logged:
     """One logged key."""
 
     def __init__(self, entry: Any) -> None:
+        if isinstance(entry, dict):
+            raise Unavailable("a dict is logged under one key, which only Lightning 1.9 allows")
         self._entry = entry
         meta = private(entry, "meta")
         self._sync = private(meta, "sync")
@@ -94,7 +96,7 @@ def all_collections(trainer: Any) -> list[Any]:
 
 def logged(results: Any, current_loader_only: bool = False) -> list[Logged]:
     entries = (e for _, e in results.valid_items()) if current_loader_only else results.values()
-    return [Logged(entry) for entry in entries if not entry.has_reset]
+    return [Logged(entry) for entry in entries if not getattr(entry, "has_reset", False)]
 
 
 def before_epoch_read(results: Any, patches: Patches, shield: Shield, act: Callable[[Logged], None]) -> None:

@@ -34,21 +34,14 @@ def curve_of(scheduler: Any) -> Curve | None:
             return functools.partial(_in_turn, curves, [0, *scheduler._milestones])
         return functools.partial(_multiplied, curves, [float(rate) for rate in parts[0].base_lrs])
     functions = getattr(scheduler, "lr_lambdas", ())
-    if (
-        not hasattr(scheduler, "base_lrs")
-        or not hasattr(scheduler, "get_lr")
-        or not all(map(_is_pure, functions))
-    ):
+    if not hasattr(scheduler, "base_lrs") or not hasattr(scheduler, "get_lr") or not all(map(_is_pure, functions)):
         return None
     if isinstance(scheduler, lr_scheduler.CosineAnnealingWarmRestarts):
         return None
     try:
         if any(_rates(scheduler, step, 1.0) != _rates(scheduler, step, 0.5) for step in (1, 2)):
             return None  # recursive: it builds on the current rate
-        if (
-            functions
-            and len({tuple(_rates(scheduler, step, 1.0)) for step in (0, 1, 7, 100, 10**4, 10**6)}) == 1
-        ):
+        if functions and len({tuple(_rates(scheduler, step, 1.0)) for step in (0, 1, 7, 100, 10**4, 10**6)}) == 1:
             return None  # it reads the step from somewhere else
     except Exception:
         return None
@@ -67,10 +60,7 @@ def _is_pure(function: Any) -> bool:
 def _rates(scheduler: Any, step: int, current: float) -> list[float]:
     stand_in = copy.copy(scheduler)
     vars(stand_in).update({k: v.copy() for k, v in vars(scheduler).items() if isinstance(v, list | dict)})
-    groups = [
-        {k: v for k, v in g.items() if k != "params"} | {"lr": current}
-        for g in scheduler.optimizer.param_groups
-    ]
+    groups = [{k: v for k, v in g.items() if k != "params"} | {"lr": current} for g in scheduler.optimizer.param_groups]
     stand_in.optimizer = SimpleNamespace(param_groups=groups, defaults=dict(scheduler.optimizer.defaults))
     stand_in.last_epoch, stand_in._step_count, stand_in._get_lr_called_within_step = step, step + 1, True
     closed = next(cls for cls in type(scheduler).__mro__ if "get_lr" in vars(cls))
@@ -87,10 +77,7 @@ def _in_turn(curves: list[Curve], starts: list[int], step: int) -> list[float]:
 
 def _multiplied(curves: list[Curve], bases: list[float], step: int) -> list[float]:
     columns = zip(*(curve(step) for curve in curves))
-    return [
-        base * math.prod(rate / base for rate in rates) if base else 0.0
-        for base, rates in zip(bases, columns)
-    ]
+    return [base * math.prod(rate / base for rate in rates) if base else 0.0 for base, rates in zip(bases, columns)]
 
 
 def scale_rates(optimizer: Any, schedulers: list[Any], factor: float) -> None:
@@ -102,9 +89,7 @@ def scale_rates(optimizer: Any, schedulers: list[Any], factor: float) -> None:
     for scheduler in _with_parts(schedulers):
         for name in _RATE_ATTRIBUTES:
             if (value := vars(scheduler).get(name)) is not None:
-                scaled = (
-                    [rate * factor for rate in value] if isinstance(value, list | tuple) else value * factor
-                )
+                scaled = [rate * factor for rate in value] if isinstance(value, list | tuple) else value * factor
                 setattr(scheduler, name, scaled)
 
 

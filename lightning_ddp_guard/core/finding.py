@@ -59,9 +59,7 @@ class DDPGuardError(RuntimeError):
 
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(findings)
-        super().__init__(
-            "\n".join(printable(f"[{f.rule}] {f.subject}: {f.message}") for f in self.findings[:5])
-        )
+        super().__init__("\n".join(printable(f"[{f.rule}] {f.subject}: {f.message}") for f in self.findings[:5]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.findings,)

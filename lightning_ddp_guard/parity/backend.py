@@ -44,9 +44,7 @@ def _complete_all_reduce() -> None:
     all_reduce = dist.all_reduce
 
     @functools.wraps(all_reduce)
-    def complete(
-        tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> Any:
+    def complete(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
         average = op == dist.ReduceOp.AVG
         if not average and (tensor.is_sparse or tensor.is_contiguous()):
             return all_reduce(tensor, op, group, async_op)

@@ -48,9 +48,7 @@ class Diagnosis:
     def finding(self) -> Finding:
         if self.is_batchnorm and (found := self._layer()):
             return found
-        return (
-            self._unreduced() or self._scale() or self._buffer() or self._layer() or self._loss_or_unknown()
-        )
+        return self._unreduced() or self._scale() or self._buffer() or self._layer() or self._loss_or_unknown()
 
     def _say(
         self,
@@ -89,9 +87,7 @@ class Diagnosis:
         if self.losses is None and self.reference.losses and factor < 1:
             fix = f"the loss is equal, so a gather drops the other ranks' gradient: use {_GATHER}(x)"
         elif near(factor, 1 / ranks):
-            fix = (
-                'DDP averages over ranks: use a mean (reduction="mean"), and do not divide by the world size'
-            )
+            fix = 'DDP averages over ranks: use a mean (reduction="mean"), and do not divide by the world size'
         else:
             fix = "DDP already averages over ranks: leave the world size out of the loss and the gradients"
         whole = not self.comparison.outliers(factor)
@@ -119,9 +115,7 @@ class Diagnosis:
     def _layer(self) -> Finding | None:
         if (found := self.departure) is None or found.kind == "loss":
             return None
-        gap = (
-            "" if math.isnan(found.gap) else f" Rank 0's first sample is off by {found.gap * 100:.3g}% here."
-        )
+        gap = "" if math.isnan(found.gap) else f" Rank 0's first sample is off by {found.gap * 100:.3g}% here."
         severity: Severity = "error"
         if found.module in self.ranks[0].replaced_layers:
             message = f"sync_batchnorm=True replaced this layer and dropped its forward.{gap}"
@@ -130,9 +124,7 @@ class Diagnosis:
             message = f"BatchNorm takes its statistics from a rank's own {found.rows} samples.{gap}"
             fix = "Trainer(sync_batchnorm=True), or accept it with --accept-batchnorm"
             if found.rows >= ACCEPTED_BATCHNORM_SIZE:
-                message += (
-                    f" With {ACCEPTED_BATCHNORM_SIZE} samples a rank or more this is commonly accepted."
-                )
+                message += f" With {ACCEPTED_BATCHNORM_SIZE} samples a rank or more this is commonly accepted."
                 severity = "warning"
         else:
             what = "The input that the step gives this module" if found.kind else "This module's output"
@@ -146,8 +138,7 @@ class Diagnosis:
             return self._say(
                 rules.BatchCoupledLoss,
                 self.departure.module if self.departure else "loss",
-                f"{layers}{len(self.ranks)} ranks average {losses[0]:.6g}"
-                f" where one process gets {losses[1]:.6g}.",
+                f"{layers}{len(self.ranks)} ranks average {losses[0]:.6g} where one process gets {losses[1]:.6g}.",
                 f"compute the loss on {_GATHER}(features); for a mean over tokens or other targets, return"
                 " lightning_ddp_guard.global_mean(summed_loss, count)",
             )

@@ -66,9 +66,7 @@ def _redirect_output(seat: Seat) -> None:
 def _set_environment(seat: Seat) -> None:
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
-    os.environ.update(
-        DDP_GUARD="0", TORCHDYNAMO_DISABLE="1", WANDB_MODE="disabled", PYTHONDONTWRITEBYTECODE="1"
-    )
+    os.environ.update(DDP_GUARD="0", TORCHDYNAMO_DISABLE="1", WANDB_MODE="disabled", PYTHONDONTWRITEBYTECODE="1")
     sys.dont_write_bytecode = True
     if seat.settings.accelerator == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -86,9 +84,7 @@ def _take_over(namespace: Any, seat: Seat) -> None:
     def initialise_for_parity(trainer: Any, *args: Any, **asked: Any) -> None:
         trace = traces[id(trainer)] = Trace()
         initialise(trainer, *args, **takeover.trainer_arguments(namespace, asked, seat, trace))
-        takeover.prepare_model_on_setup(
-            trainer, takeover.asks_for_sync_batchnorm(namespace, asked), seat, trace
-        )
+        takeover.prepare_model_on_setup(trainer, takeover.asks_for_sync_batchnorm(namespace, asked), seat, trace)
 
     @functools.wraps(fit)
     def fit_and_report(trainer: Any, *args: Any, **kwargs: Any) -> NoReturn:
@@ -127,9 +123,7 @@ def _failure(error: BaseException) -> Failure:
         message = "" if isinstance(error.code, int) else str(error.code)
         return Failure(f"exited with status {1 if message else error.code}", message)
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [
-        frame for frame in shown.stack if frame.filename != __file__ and "runpy" not in frame.filename
-    ]
+    shown.stack[:] = [frame for frame in shown.stack if frame.filename != __file__ and "runpy" not in frame.filename]
     place = f" at {Path(shown.stack[-1].filename).name}:{shown.stack[-1].lineno}" if shown.stack else ""
     return Failure(f"raised {type(error).__name__}{place}", "".join(shown.format()))
 

@@ -24,9 +24,7 @@ class Experiment:
         progress(f"recording on {settings.ranks} {settings.accelerator.upper()} ranks{synchronised}")
         self.ranks = launcher.run(plan)
         if not any(trace.steps for trace in self.ranks):
-            raise CouldNotRun(
-                "Trainer.fit took no optimizer step in its first epoch; there is nothing to compare."
-            )
+            raise CouldNotRun("Trainer.fit took no optimizer step in its first epoch; there is nothing to compare.")
         # A replay needs what the ranks were given, and not what they computed.
         self._plan = replace(plan, recorded=tuple(replace(trace, steps=[]) for trace in self.ranks))
         self.alone = self._first_replay()

@@ -77,12 +77,8 @@ class Launcher:
                     details = result.details or _last_output(seat)
                     raise ScriptFailed(_place(seat), Failure(result.summary, details))
             if len(traces) < len(seats) and time.monotonic() > self._deadline:
-                stuck = [
-                    _whereabouts(seat, processes[seat.rank]) for seat in seats if seat.rank not in traces
-                ]
-                limit = (
-                    f"timed out after {self._settings.timeout:g} s. If it is only slow, raise the timeout."
-                )
+                stuck = [_whereabouts(seat, processes[seat.rank]) for seat in seats if seat.rank not in traces]
+                limit = f"timed out after {self._settings.timeout:g} s. If it is only slow, raise the timeout."
                 raise CouldNotRun("\n".join([f"the script {limit}", *stuck]))
             time.sleep(0.01)
         return [traces[seat.rank] for seat in seats]

@@ -84,9 +84,7 @@ def record(loader: Any, log: list[Batch], store: Store, randomness: Randomness) 
             return
         if not isinstance(item, _WithSamples):
             item = _WithSamples(item, None, 0)
-        samples, collated = (
-            packed and store.put(packed) for packed in (item.samples, try_to_pack(item.batch))
-        )
+        samples, collated = (packed and store.put(packed) for packed in (item.samples, try_to_pack(item.batch)))
         log.append(Batch(samples or None, collated or None, item.size))
         yield item.batch
 

@@ -85,14 +85,10 @@ class Observer(Callback):
             return
         self._step_is_noted = True
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        gradients = {
-            name: p.grad for name, p in self._parameters().items() if id(p) in stepped and p.grad is not None
-        }
+        gradients = {name: p.grad for name, p in self._parameters().items() if id(p) in stepped and p.grad is not None}
         index = next((i for i, known in enumerate(trainer.optimizers) if known is optimizer), 0)
         manifest, probes, draws = self.manifest(gradients), self._prober.take(), self.randomness.draws()
-        self.trace.steps.append(
-            Step(self._batch, index, manifest, self._losses, probes, self._buffers or {}, draws)
-        )
+        self.trace.steps.append(Step(self._batch, index, manifest, self._losses, probes, self._buffers or {}, draws))
         self._losses = []
         dtypes = {gradient.dtype for gradient in gradients.values()} | takeover.autocast_dtypes(trainer)
         epsilons = [torch.finfo(dtype).eps for dtype in dtypes]

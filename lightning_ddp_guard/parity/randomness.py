@@ -89,9 +89,7 @@ class _PrivateDraws(TorchFunctionMode):
         before, self._known = self._known, pickle.dumps(self._generators)
         self.from_own_generator |= not self.paused and before != self._known
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self.paused:
             self.from_own_generator |= kwargs.get("generator") is not None

@@ -43,9 +43,5 @@ class Recorder(Observer):
         shared = [self.manifest(tensors) if self.seat.rank == 0 else {}]
         dist.broadcast_object_list(shared)
         for name, key in shared[0].items():
-            if (
-                name in tensors
-                and self.seat.rank
-                and (value := self.store.get(key)).shape == tensors[name].shape
-            ):
+            if name in tensors and self.seat.rank and (value := self.store.get(key)).shape == tensors[name].shape:
                 compat.overwrite(tensors[name], value)

@@ -78,7 +78,5 @@ def _nudged(weights: Tensor) -> Tensor:
     """Slightly other weights. How far the gradient moves shows how much the model amplifies rounding."""
     epsilon = torch.finfo(weights.dtype).eps
     if epsilon > _NUDGE:
-        return torch.where(
-            torch.rand(weights.shape) < _SHARE_NUDGED_IN_16_BITS, weights * (1 + epsilon), weights
-        )
+        return torch.where(torch.rand(weights.shape) < _SHARE_NUDGED_IN_16_BITS, weights * (1 + epsilon), weights)
     return weights * (1 + min(_NUDGE, 100 * epsilon) * torch.randn_like(weights))

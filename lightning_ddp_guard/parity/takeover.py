@@ -34,9 +34,7 @@ def trainer_arguments(namespace: Any, asked: dict[str, Any], seat: Seat, trace: 
     given = {name: value for name, value in asked.items() if name not in _UNSET}
     plugins = given.get("plugins") or []
     dropped = (namespace.plugins.ClusterEnvironment, namespace.plugins.LayerSync)
-    kept = [
-        p for p in (plugins if isinstance(plugins, list | tuple) else [plugins]) if not isinstance(p, dropped)
-    ]
+    kept = [p for p in (plugins if isinstance(plugins, list | tuple) else [plugins]) if not isinstance(p, dropped)]
     if seat.world_size > 1 or seat.plan.group_of_one:
         backend = "gloo" if seat.settings.accelerator == "cpu" else "nccl"
         strategy, replaced = compat.ddp_strategy_like(namespace, given.get("strategy"), backend)
@@ -71,9 +69,7 @@ def _validation_limit(asked: float | None, seat: Seat) -> int:
 def asks_for_sync_batchnorm(namespace: Any, asked: dict[str, Any]) -> bool:
     plugins = asked.get("plugins") or []
     listed = plugins if isinstance(plugins, list | tuple) else [plugins]
-    return bool(asked.get("sync_batchnorm")) or any(
-        isinstance(p, namespace.plugins.LayerSync) for p in listed
-    )
+    return bool(asked.get("sync_batchnorm")) or any(isinstance(p, namespace.plugins.LayerSync) for p in listed)
 
 
 def prepare_model_on_setup(trainer: Any, sync_batchnorm: bool, seat: Seat, trace: Trace) -> None:

@@ -71,9 +71,7 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
     elif diagnosis:
         outcome.findings.append(diagnosis.finding())
     elif experiment.ranks_got_the_same_samples():
-        outcome.reasons.append(
-            "All ranks train on the same samples, which hides most faults. Shard the data."
-        )
+        outcome.reasons.append("All ranks train on the same samples, which hides most faults. Shard the data.")
     else:
         outcome.gradients_agree = True
     return is_batchnorm and not doubts
@@ -82,9 +80,7 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
 def _judge_metrics(experiment: Experiment, settings: Settings, outcome: Outcome) -> None:
     ranks, alone = experiment.ranks, experiment.alone
     differing = experiment.differing_metrics(alone)
-    outcome.metrics = [
-        k for k in metrics.shared_keys(ranks[0], alone, settings.ignore_metrics) if k not in differing
-    ]
+    outcome.metrics = [k for k in metrics.shared_keys(ranks[0], alone, settings.ignore_metrics) if k not in differing]
     if unpaired := sorted(ranks[0].metrics.keys() ^ alone.metrics.keys()):
         outcome.notes.append(f"Logged in only one of the two runs, and not compared: {first_few(unpaired)}.")
     if not differing:
@@ -93,18 +89,12 @@ def _judge_metrics(experiment: Experiment, settings: Settings, outcome: Outcome)
     if drew_apart or "validation" in experiment.repeated.private_draws:
         outcome.reasons.append(f"{first_few(differing)}: validation {_RANDOM}")
         return
-    if unsteady := [
-        key for key in differing if not metrics.same(key, alone, experiment.repeated, exactly=True)
-    ]:
-        outcome.notes.append(
-            f"Not repeatable in one process, like a timing, and not compared: {first_few(unsteady)}."
-        )
+    if unsteady := [key for key in differing if not metrics.same(key, alone, experiment.repeated, exactly=True)]:
+        outcome.notes.append(f"Not repeatable in one process, like a timing, and not compared: {first_few(unsteady)}.")
     differing = [key for key in differing if key not in unsteady]
     split = experiment.split_validation() if differing else None
     if by_size := [key for key in differing if split and metrics.same(key, ranks[0], split)]:
-        outcome.notes.append(
-            f"Equal only at the ranks' batch size, on which it depends: {first_few(by_size)}."
-        )
+        outcome.notes.append(f"Equal only at the ranks' batch size, on which it depends: {first_few(by_size)}.")
     wrong = [key for key in differing if key not in by_size]
     if wrong and alone.doubts:
         outcome.reasons.append(f"{first_few(wrong)}: {alone.doubts[0]}")
@@ -113,9 +103,7 @@ def _judge_metrics(experiment: Experiment, settings: Settings, outcome: Outcome)
     outcome.findings += [metrics.finding(key, ranks, alone) for key in wrong]
 
 
-def _look_past_batchnorm(
-    launcher: Launcher, settings: Settings, progress: Progress, outcome: Outcome
-) -> None:
+def _look_past_batchnorm(launcher: Launcher, settings: Settings, progress: Progress, outcome: Outcome) -> None:
     beyond = Outcome(settings.ranks)
     plan = Plan(min(settings.steps, 2), validate=False, sync_batchnorm=True)  # a queue shows at the second
     try:
@@ -129,6 +117,4 @@ def _look_past_batchnorm(
     if beyond.reasons:
         outcome.notes.append(f"A second cause behind BatchNorm cannot be ruled out. {beyond.reasons[0]}")
     elif beyond.gradients_agree:
-        outcome.notes.append(
-            f"With BatchNorm synchronised the gradients agree (error {beyond.gradient_error:.1e})."
-        )
+        outcome.notes.append(f"With BatchNorm synchronised the gradients agree (error {beyond.gradient_error:.1e}).")

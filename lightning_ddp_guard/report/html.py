@@ -31,9 +31,7 @@ def _verdict(report: Report) -> tuple[str, str]:
             return severity, f"{plural(found[severity], severity)} found"
     if isinstance(ended := report.sections.get("exception"), dict):
         return "error", f"Rank {ended.get('rank')} raised {ended.get('type')}"
-    return (
-        ("good", "No fault found") if report.status_counts()["passed"] else ("warning", "Nothing was checked")
-    )
+    return ("good", "No fault found") if report.status_counts()["passed"] else ("warning", "Nothing was checked")
 
 
 def _picture(report: Report) -> dict[str, Any] | None:

@@ -35,9 +35,7 @@ def remark(message: str) -> Text:
 def place_of(finding: Finding) -> str:
     if finding.stage == "parity":
         return f"step {finding.step}"
-    return (
-        finding.stage if finding.stage not in ("", "fit") else f"epoch {finding.epoch}, step {finding.step}"
-    )
+    return finding.stage if finding.stage not in ("", "fit") else f"epoch {finding.epoch}, step {finding.step}"
 
 
 def finding_text(finding: Finding) -> Text:

@@ -84,9 +84,7 @@ class Auditor:
         records = {check: self.call(check, observe, point) for check, observe in self.listeners("observe")}
         self.meet(point, records, closing, began)
 
-    def meet(
-        self, point: str, records: dict[Check, Any], closing: bool = False, began: float | None = None
-    ) -> bool:
+    def meet(self, point: str, records: dict[Check, Any], closing: bool = False, began: float | None = None) -> bool:
         """`closing` says that no collective need follow, so that a wait without end is given up."""
         began, waited = began or time.perf_counter(), self.team.waited
         answering = False
@@ -152,9 +150,7 @@ class Auditor:
         # Findings wait for the last answer, so that a cause is told before its effects.
         self._conclude([] if verdict["asks"] else self._findings, verdict)
         stretch = point == BATCH and not answering
-        verdict["interval"] = (
-            run.meter.fitting_interval(run.schedule, run.count) if stretch else run.schedule.interval
-        )
+        verdict["interval"] = run.meter.fitting_interval(run.schedule, run.count) if stretch else run.schedule.interval
         return verdict
 
     def _advance(self, check: Check, point: str, records: list[Any], verdict: dict[str, Any]) -> None:
@@ -184,16 +180,12 @@ class Auditor:
     def _conclude(self, findings: list[Finding], verdict: dict[str, Any]) -> None:
         options = {rule.id: check.options for check in self._everyone.values() for rule in check.rules}
         heeded = [f for f in findings if not options[f.rule].ignores(f.rule, f.subject)]
-        verdict["marks"] += [
-            (f.rule, "skipped", "what it found is ignored") for f in findings if f not in heeded
-        ]
+        verdict["marks"] += [(f.rule, "skipped", "what it found is ignored") for f in findings if f not in heeded]
         findings.clear()
         causes_first = sorted(heeded, key=lambda finding: sum(finding.rule in f.explains for f in heeded))
         heeded = [stamped(finding, self.run.trainer, self.run.stage) for finding in causes_first]
         known = self.ledger.report.checks
-        verdict["marks"] = [
-            m for m in verdict["marks"] if known.get(m[0]) != {"status": m[1], "reason": m[2]}
-        ]
+        verdict["marks"] = [m for m in verdict["marks"] if known.get(m[0]) != {"status": m[1], "reason": m[2]}]
         verdict["findings"] = [f.to_dict() for f in self.ledger.enter(heeded, verdict["marks"])]
         if fatal := [finding for finding in heeded if options[finding.rule].fails(finding)][:10]:
             self.ledger.record_stop(fatal)

@@ -56,9 +56,7 @@ class Channel:
         records, count, verdict = (self.key(name, part) for part in ("records", "count", "verdict"))
 
         def collect(store: Any) -> Any:
-            return name in self._abandoned or (
-                store.add(count, 0) == self.world_size - 1 and store.get(records)
-            )
+            return name in self._abandoned or (store.add(count, 0) == self.world_size - 1 and store.get(records))
 
         entries = self.poll(collect, give_up)
         with self._fate:

@@ -32,19 +32,14 @@ def share_error(team: Team, error: BaseException) -> DDPGuardError | None:
     watchdog.explained.wait(2 * heartbeat.patience + 1)
     first = watchdog.first_error
     if innocent and first and first["loud"] and heartbeat.rank != 0:
-        terminal.show(
-            terminal.remark(f"{describe(first)}\nWhat follows on rank {heartbeat.rank} is its effect.")
-        )
+        terminal.show(terminal.remark(f"{describe(first)}\nWhat follows on rank {heartbeat.rank} is its effect."))
     elif not innocent and first is None:  # rank 0 could not say it
         terminal.show(terminal.remark(describe(summary)))
     return DDPGuardError(watchdog.fatal) if innocent and watchdog.fatal else None
 
 
 def _summary(error: BaseException, rank: int) -> dict[str, Any]:
-    frames = [
-        (str(f.f_globals.get("__name__")), f.f_code, line)
-        for f, line in traceback.walk_tb(error.__traceback__)
-    ]
+    frames = [(str(f.f_globals.get("__name__")), f.f_code, line) for f, line in traceback.walk_tb(error.__traceback__)]
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__, limit=-8))
     return {
         "rank": rank,

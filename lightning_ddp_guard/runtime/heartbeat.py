@@ -20,9 +20,7 @@ def pulse_key(rank: int) -> str:
 class Heartbeat:
     """Made on the main thread. After that only the watchdog's thread calls it."""
 
-    def __init__(
-        self, line: Line, position: Position, rank: int, world_size: int, hang_timeout: float
-    ) -> None:
+    def __init__(self, line: Line, position: Position, rank: int, world_size: int, hang_timeout: float) -> None:
         self.line, self.position, self.rank, self.world_size = line, position, rank, world_size
         self.hang_timeout = hang_timeout
         self.extras: Pulse = {"run": uuid.uuid4().hex[:12], "notices": [], "error": None, "gone": False}

@@ -89,9 +89,7 @@ class Hooks(Callback):
             self.position.backwards = run.count, 0
             self._move("training_step", index)
             self.auditor.dispatch("batch_starts", batch)
-            run.watching, self._audit_due = run.schedule.plan(
-                run.count, loops.batches_until_step(trainer, index)
-            )
+            run.watching, self._audit_due = run.schedule.plan(run.count, loops.batches_until_step(trainer, index))
             if run.watching:
                 self._begin_watch(batch)
 

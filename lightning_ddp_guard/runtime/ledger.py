@@ -78,9 +78,7 @@ class Ledger:
         except Exception:
             return False
         same_run = stored.sections.get("run", {}).get("id") == self.report.sections["run"]["id"]
-        return same_run and any(
-            (f.rule, f.subject) == (finding.rule, finding.subject) for f in stored.findings
-        )
+        return same_run and any((f.rule, f.subject) == (finding.rule, finding.subject) for f in stored.findings)
 
     def log_counts(self, trainer: Any) -> None:
         """Straight to the loggers: `self.log` could start a collective."""
@@ -88,9 +86,7 @@ class Ledger:
         counts = {"errors": found["error"], "warnings": found["warning"], "notes": found["info"]}
         for logger in trainer.loggers if trainer.is_global_zero else ():
             try:
-                logger.log_metrics(
-                    {f"ddp_guard/{k}": float(v) for k, v in counts.items()}, trainer.global_step
-                )
+                logger.log_metrics({f"ddp_guard/{k}": float(v) for k, v in counts.items()}, trainer.global_step)
             except Exception as error:
                 self.say(f"warning: {type(logger).__name__} did not take the counts of findings ({error}).")
 

@@ -33,14 +33,10 @@ class Plan:
 
     def under(self, terms: dict[str, Any]) -> "Plan":
         def options(name: str) -> Options:
-            values: dict[str, Any] = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in terms[name].items()
-            }
+            values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in terms[name].items()}
             return Options(**values)
 
-        agreed = {
-            name: replace(f, options=options(name)) for name, f in self.families.items() if name in terms
-        }
+        agreed = {name: replace(f, options=options(name)) for name, f in self.families.items() if name in terms}
         return Plan(options(""), agreed, self.handoffs)
 
     def checks_for(self, run: Run) -> tuple[list[Check], list[Mark]]:
@@ -54,9 +50,7 @@ class Plan:
                     checks += [repair] if not obstacle and any(map(repair.repairs, kind.rules)) else []
                     continue
                 for rule in kind.rules:
-                    reasons[rule.id] = (
-                        "ignored" if family.options.ignores(rule.id) else obstacle or kind.no_evidence
-                    )
+                    reasons[rule.id] = "ignored" if family.options.ignores(rule.id) else obstacle or kind.no_evidence
                 if not obstacle and not all(family.options.ignores(rule.id) for rule in kind.rules):
                     checks.append(kind(run, family.options, family.settings))
         guarded = [rule for rule in RULES.values() if rule.family != "parity"]

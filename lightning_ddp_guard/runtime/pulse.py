@@ -102,9 +102,7 @@ def calling_line() -> str:
 def users_line(frames: list[tuple[str, CodeType, int]]) -> str:
     """The innermost line outside libraries; failing that, outside torch and Lightning."""
     foreign = [(code, line) for module, code, line in frames if module.partition(".")[0] not in _PLUMBING]
-    own = [
-        (code, line) for code, line in foreign if not code.co_filename.startswith((*_LIBRARIES, "<frozen"))
-    ]
+    own = [(code, line) for code, line in foreign if not code.co_filename.startswith((*_LIBRARIES, "<frozen"))]
     short = ((Path(*Path(code.co_filename).parts[-2:]), line, code.co_name) for code, line in own or foreign)
     return next((f"{path}:{line} in {function}" for path, line, function in short), "")
 

@@ -42,15 +42,11 @@ class Run:
     def measure(self, batch: Any) -> None:
         try:
             parts = loaders.split_by_loader(self.trainer, batch)
-            declared = [
-                loaders.declared_batch_size(loader) for loader in loaders.training_loaders(self.trainer)
-            ]
+            declared = [loaders.declared_batch_size(loader) for loader in loaders.training_loaders(self.trainer)]
         except (Unavailable, TypeError):  # a transfer hook may have reshaped the batch
             parts, declared = [batch], [None]
         # A loader of single items may carry whole batches.
-        sizes = [
-            size if size and size > 1 else batches.leading_size(p) or size for p, size in zip(parts, declared)
-        ]
+        sizes = [size if size and size > 1 else batches.leading_size(p) or size for p, size in zip(parts, declared)]
         self.batch_sizes = [size for size in sizes if size]
 
     def shielded(self, check: "Check", function: Callable[..., Any]) -> Callable[..., Any]:

@@ -34,10 +34,6 @@ class Schedule:
 
     def fitting_interval(self, audit_seconds: float, batch_seconds: float) -> int:
         """The interval at which audits of this cost stay within the target."""
-        if (
-            not self.stretches
-            or batch_seconds <= 0
-            or audit_seconds <= 0.01 * DEFAULT_INTERVAL * batch_seconds
-        ):
+        if not self.stretches or batch_seconds <= 0 or audit_seconds <= 0.01 * DEFAULT_INTERVAL * batch_seconds:
             return DEFAULT_INTERVAL if self.stretches else self.interval
         return DEFAULT_INTERVAL * math.ceil(audit_seconds / (COST_TARGET * batch_seconds * DEFAULT_INTERVAL))

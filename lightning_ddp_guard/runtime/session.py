@@ -58,9 +58,7 @@ class Session:
         if report is None and self._in_child and (earlier := self.plan.handoffs[0].read()):
             report = earlier if earlier.sections["run"].get("launch") == launch else None
         if report is None:
-            report = Report(
-                self.run.world_size, sections={"run": {"id": uuid.uuid4().hex[:12], "stages": []}}
-            )
+            report = Report(self.run.world_size, sections={"run": {"id": uuid.uuid4().hex[:12], "stages": []}})
         facts = report.sections["run"]
         facts.update(
             {"launch": launch} if launch else {},
@@ -152,8 +150,7 @@ class Session:
         self._release()
         apart = isinstance(self.team, Team) and bool(self.team.watchdog.fatal)
         spoilt = isinstance(error, DDPGuardError) and any(
-            finding.rule in _SPOILS_WEIGHTS and finding.at_least("error")
-            for finding in self.ledger.report.findings
+            finding.rule in _SPOILS_WEIGHTS and finding.at_least("error") for finding in self.ledger.report.findings
         )
         if apart or spoilt:
             ending.skip_exception_checkpoints(self.trainer)

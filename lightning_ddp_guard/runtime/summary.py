@@ -38,9 +38,7 @@ def opening_line(facts: dict[str, Any], world_size: int) -> str:
 
 def add_cost(before: dict[str, Any], stage: dict[str, Any]) -> dict[str, Any]:
     """The report's cost covers every stage of its Trainer."""
-    total = stage | {
-        name: before.get(name, 0) + stage[name] for name in ("guard_seconds", "run_seconds", "audits")
-    }
+    total = stage | {name: before.get(name, 0) + stage[name] for name in ("guard_seconds", "run_seconds", "audits")}
     if before.get("interval_stretched"):
         total |= {"interval": before["interval"], "interval_stretched": True}
     total["percent"] = 100 * total["guard_seconds"] / total["run_seconds"]

@@ -68,9 +68,7 @@ class Watchdog:
                     self._end_process()
         except Exception as error:
             self.broken_up = True
-            terminal.show(
-                terminal.remark(f"the watchdog crashed ({error!r}); checks are off. The job goes on.")
-            )
+            terminal.show(terminal.remark(f"the watchdog crashed ({error!r}); checks are off. The job goes on."))
         self._leave()
 
     def _lead(self) -> None:
@@ -165,9 +163,7 @@ class Watchdog:
         heartbeat.extras["gone"] = True
         heartbeat.beat()
         deadline = time.monotonic() + heartbeat.patience + 1
-        while (
-            heartbeat.rank == 0 and self.triage and time.monotonic() < deadline and not heartbeat.store_lost
-        ):
+        while heartbeat.rank == 0 and self.triage and time.monotonic() < deadline and not heartbeat.store_lost:
             pulses = heartbeat.read(range(1, heartbeat.world_size))
             if all(pulse.get("gone") or pulse.get("state") for pulse in pulses.values()):
                 break
@@ -175,9 +171,7 @@ class Watchdog:
 
     def _end_process(self) -> None:
         """Nothing else frees a thread that waits in a collective: no signal, no exception, no abort."""
-        self.ledger.say(
-            f"ending the job, since a rank that is stuck cannot raise. Report: {self.ledger.path}"
-        )
+        self.ledger.say(f"ending the job, since a rank that is stuck cannot raise. Report: {self.ledger.path}")
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -158,9 +158,7 @@ def test_keys_gathered_without_gradient_leave_the_loss_equal():
     def job(gather):
         def loss(model, batch):
             queries, keys = model.net(batch[0]), gather(model, model.net(batch[0].flip(1)))
-            return F.cross_entropy(
-                queries @ keys.T, torch.arange(len(queries)) + model.global_rank * len(queries)
-            )
+            return F.cross_entropy(queries @ keys.T, torch.arange(len(queries)) + model.global_rank * len(queries))
 
         return lambda: fit(Model(loss))
 

@@ -141,9 +141,7 @@ def test_bad_input_is_exit_2_with_its_cause(arguments, cause, capsys):
     ],
 )
 def test_a_script_that_fails_on_one_rank_is_shown(line, expected, capsys):
-    Path("train.py").write_text(
-        f"import os, sys, time\nif os.environ['RANK'] == '0':\n    time.sleep(600)\n{line}"
-    )
+    Path("train.py").write_text(f"import os, sys, time\nif os.environ['RANK'] == '0':\n    time.sleep(600)\n{line}")
     assert main(["parity", "--timeout", "60", "--json", "out.json", "train.py"]) == 2
     printed = capsys.readouterr().err
     assert all(text in printed for text in expected) and "\x1b" not in printed, printed

@@ -190,15 +190,11 @@ class Adversaries(Model):
 def test_manual_optimization_with_two_optimizers():
     strategy = DDPStrategy(find_unused_parameters=True, process_group_backend="nccl")
     assert matches(lambda: fit(Adversaries(torch.mean, True), strategy=strategy)).steps == 6
-    finding = only_finding(
-        lambda: fit(Adversaries(torch.sum, False), strategy="ddp_find_unused_parameters_true")
-    )
+    finding = only_finding(lambda: fit(Adversaries(torch.sum, False), strategy="ddp_find_unused_parameters_true"))
     assert finding.rule == "gradient-scale"
 
 
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("bf16-mixed", 1.5e-2), ("bf16-true", 1.5e-2), (64, 1e-6)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 1.5e-2), ("bf16-true", 1.5e-2), (64, 1e-6)])
 def test_the_tolerance_follows_the_dtype(precision, tolerance):
     assert matches(lambda: fit(Model(), precision=precision)).tolerance == tolerance
 

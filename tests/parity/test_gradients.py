@@ -16,9 +16,7 @@ def compare(tmp_path):
 
     def compare(alone, ranks, repeated=None):
         def against(other):
-            return pairs(
-                store, *({n: store.put(pack(t)) for n, t in side.items()} for side in (alone, other))
-            )
+            return pairs(store, *({n: store.put(pack(t)) for n, t in side.items()} for side in (alone, other)))
 
         return Comparison(against(ranks), 3e-5, repeated and against(repeated))
 

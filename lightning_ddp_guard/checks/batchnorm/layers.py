@@ -20,8 +20,7 @@ def with_own_forward(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, BatchNorm)
-        and _written_class(layer).forward not in (*stock, SyncBatchNorm.forward)
+        if isinstance(layer, BatchNorm) and _written_class(layer).forward not in (*stock, SyncBatchNorm.forward)
     }
 
 

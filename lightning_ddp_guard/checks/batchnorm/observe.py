@@ -36,11 +36,7 @@ class LocalBatchNorm(Check):
         run = self.run
         if run.trainer.is_last_batch and run.position.batch > 0:
             return  # it may be short
-        new = {
-            name: layer
-            for name, layer in self._layers.items()
-            if layer.training and name not in self._measured
-        }
+        new = {name: layer for name, layer in self._layers.items() if layer.training and name not in self._measured}
         if not new:
             return
         self._measured |= set(new)
@@ -77,9 +73,7 @@ class LocalBatchNorm(Check):
             }
         if point != BATCH:
             return None
-        samples = {
-            name: size for name, size in self._samples.items() if self.considers(UnsyncedBatchnorm, name)
-        }
+        samples = {name: size for name, size in self._samples.items() if self.considers(UnsyncedBatchnorm, name)}
         self._samples = {}
         small = [name for name, size in samples.items() if size < self.settings.min_batch_size]
         return Layers(

@@ -10,6 +10,4 @@ class BatchNormSettings:
 
     @classmethod
     def parse(cls, require: object, min_batch_size: object) -> "BatchNormSettings":
-        return cls(
-            parsing.boolean("require", require), parsing.positive_integer("min_batch_size", min_batch_size)
-        )
+        return cls(parsing.boolean("require", require), parsing.positive_integer("min_batch_size", min_batch_size))

@@ -74,8 +74,7 @@ class SameConfig(Check):
             "Trainer settings": {name: repr(getattr(trainer, name, None)) for name in (*loop, "precision")},
             "hyperparameters": {name: _shown(name, values[name]) for name in sorted(values)},
             "library versions": {
-                library.__name__: str(library.__version__)
-                for library in (torch, namespace_of(trainer), torchmetrics)
+                library.__name__: str(library.__version__) for library in (torch, namespace_of(trainer), torchmetrics)
             },
         }
 
@@ -85,17 +84,13 @@ class SameConfig(Check):
 
     def judge(self, point: str, records: list[dict[str, str]]) -> Judgement:
         digests = {what: [record[what] for record in records] for what in records[0]}
-        asked = {
-            w: [g[0] for g in ranks.groups(d).values()][:4] for w, d in digests.items() if not ranks.agree(d)
-        }
+        asked = {w: [g[0] for g in ranks.groups(d).values()][:4] for w, d in digests.items() if not ranks.agree(d)}
         answers = (yield Ask(asked)) if asked else []
         for what, chosen in asked.items():
             tables = {rank: answers[rank][what] for rank in chosen}
             if what == "tensors":
                 rows = next(row for row in zip_longest(*tables.values()) if not ranks.agree(row))
-                values = {
-                    rank: " ".join(row or ["nothing"]) + " at this place" for rank, row in zip(tables, rows)
-                }
+                values = {rank: " ".join(row or ["nothing"]) + " at this place" for rank, row in zip(tables, rows)}
                 names = list(dict.fromkeys(row[0] for row in rows if row))
                 yield rules.mismatched_config("error", what, names, rules.spread(values, digests[what]))
                 continue

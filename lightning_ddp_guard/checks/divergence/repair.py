@@ -90,9 +90,7 @@ def _average(parameters: list[Tensor]) -> None:
     if not parameters:
         return
     # A rank that did not use a tensor gives zeros, in the layout that the others use.
-    layouts = [
-        0 if p.grad is None else 1 + (p.grad.sparse_dim() if p.grad.is_sparse else 0) for p in parameters
-    ]
+    layouts = [0 if p.grad is None else 1 + (p.grad.sparse_dim() if p.grad.is_sparse else 0) for p in parameters]
     agreed = torch.tensor(layouts, device=parameters[0].device)
     dist.all_reduce(agreed, dist.ReduceOp.MAX)
     bucket: list[tuple[Tensor, int]] = []
@@ -109,9 +107,7 @@ def _average(parameters: list[Tensor]) -> None:
 
 
 def _average_bucket(bucket: list[tuple[Tensor, int]]) -> None:
-    flat = torch.cat(
-        [(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p, _ in bucket]
-    )
+    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p, _ in bucket])
     dist.all_reduce(flat.div_(dist.get_world_size()))
     for (parameter, sparse_dim), part in zip(bucket, flat.split([p.numel() for p, _ in bucket])):
         mean = torch.empty_like(parameter).copy_(part.view(parameter.shape))

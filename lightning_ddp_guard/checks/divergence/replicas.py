@@ -74,11 +74,7 @@ class SameReplicas(Check):
             return None
         named = self._compared()
         weights = dict(zip(named, fingerprint.digests(list(named.values()))))
-        settings = (
-            {}
-            if point == points.SETUP
-            else tensors.optimizer_settings(run.trainer, self._inventory.ignored())
-        )
+        settings = {} if point == points.SETUP else tensors.optimizer_settings(run.trainer, self._inventory.ignored())
         gradients, self._gradients = self._gradients, {}
         self._seen = {"weights": weights, "settings": settings, "gradients": gradients}
         reloaded = False
@@ -146,15 +142,11 @@ class SameReplicas(Check):
             return  # some rank has a tensor more
         causes = yield from _ask("causes", weights, names=names[:1000])
         if unsynced := [name for name in names[:1000] if _stepped_alone([c[name] for c in causes.values()])]:
-            yield rules.unsynced_gradients(
-                unsynced, next(iter(causes.values()))[unsynced[0]]["origin"], weights
-            )
+            yield rules.unsynced_gradients(unsynced, next(iter(causes.values()))[unsynced[0]]["origin"], weights)
         states = {rank: {name: c["state"] for name, c in table.items()} for rank, table in causes.items()}
         if not unsynced and "settings" not in self._told and (apart := rules.differing(states)):
             values = {rank: f"state with digest {table[apart[0]][:8]}" for rank, table in states.items()}
-            yield rules.diverged_optimizer(
-                [f"the state of {n}" for n in apart], rules.spread(values, weights)
-            )
+            yield rules.diverged_optimizer([f"the state of {n}" for n in apart], rules.spread(values, weights))
         first = next(iter(tables))
         pair = [first, next(rank for rank in tables if tables[rank][names[0]] != tables[first][names[0]])]
         gap = yield from _measure_gap(names[0], pair, min(causes[rank][names[0]]["size"] for rank in pair))
@@ -162,15 +154,9 @@ class SameReplicas(Check):
             self._told.add("weights")
             yield rules.diverged_weights(names, weights, gap, self._equal_at)
             return
-        finding = rules.diverged_weights(
-            names, weights, gap, "This stage would now copy rank 0's over the rest."
-        )
+        finding = rules.diverged_weights(names, weights, gap, "This stage would now copy rank 0's over the rest.")
         on_purpose = records[0]["reloaded"] and ranks.agree(weights[1:]) and not records[1]["reloaded"]
-        yield (
-            replace(finding, severity="info", consequence="Rank 0 alone loaded weights.")
-            if on_purpose
-            else finding
-        )
+        yield (replace(finding, severity="info", consequence="Rank 0 alone loaded weights.") if on_purpose else finding)
 
     def _chart(self, odd: list[int]) -> None:
         audit = {"step": self.run.trainer.global_step, "odd": [list(span) for span in ranks.spans(odd)[:128]]}
@@ -205,9 +191,7 @@ def _measure_gap(name: str, pair: list[int], size: int) -> Generator[Ask, Any, s
             gaps = [abs(a - b) for a, b in zip(ours, theirs) if repr(a) != repr(b)]
             scope = "" if stop - start == size else " in the first block that differs"
             largest = max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap, default=0)
-            return (
-                f"In the first, {len(gaps):,} of {len(ours):,} values{scope} are off, by up to {largest:.3g}."
-            )
+            return f"In the first, {len(gaps):,} of {len(ours):,} values{scope} are off, by up to {largest:.3g}."
         block = next((i for i, (a, b) in enumerate(zip(ours[1], theirs[1])) if a != b), 0)
         start, stop = start + block * ours[0], min(stop, start + (block + 1) * ours[0])
     return ""

@@ -57,9 +57,7 @@ class Inventory:
                 if isinstance(value, nn.Parameter):
                     yield prefix, value
                 elif isinstance(value, nn.Module) and not isinstance(value, DistributedDataParallel):
-                    yield from (
-                        (n, p) for n, p in value.named_parameters(prefix) if id(p) not in self._at_wrap
-                    )
+                    yield from ((n, p) for n, p in value.named_parameters(prefix) if id(p) not in self._at_wrap)
 
 
 def optimized(optimizers: list[Any]) -> Iterator[tuple[str, Tensor]]:

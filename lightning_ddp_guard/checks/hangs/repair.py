@@ -20,9 +20,7 @@ class EvenEpochs(Check):
 
     def attach(self) -> None:
         self._streams = self._told = False
-        loops.after_training_data_setup(
-            self.run.trainer, self.run.patches, self.run.shielded(self, self._even_out)
-        )
+        loops.after_training_data_setup(self.run.trainer, self.run.patches, self.run.shielded(self, self._even_out))
 
     def _everyones(self, number: int) -> list[int]:
         mine = torch.tensor(number, device=self.run.trainer.strategy.root_device)

@@ -76,19 +76,14 @@ def ran_out(pulses: Mapping[int, Pulse]) -> Finding | None:
         rank
         for rank, (its_epoch, its_count, its_why) in training.items()
         if its_epoch == epoch
-        and (
-            its_count > count
-            or (its_count == count and not its_why and (why == "data" or _wants_more(pulses[rank])))
-        )
+        and (its_count > count or (its_count == count and not its_why and (why == "data" or _wants_more(pulses[rank]))))
     }
     if not going:
         return None
     short = [rank for rank, state in training.items() if state[2] and (state[0], state[1]) == (epoch, count)]
     batches = plural(pulses[short[0]]["batch"] + 1, "batch")
     lines = dict.fromkeys(short, f"ends the epoch after {batches}") | dict.fromkeys(going, "goes on")
-    return uneven_batches(
-        f"Epoch {epoch} ends on {ranks.named(short)} while other ranks have more batches.", lines
-    )
+    return uneven_batches(f"Epoch {epoch} ends on {ranks.named(short)} while other ranks have more batches.", lines)
 
 
 def _wants_more(pulse: Pulse) -> bool:
@@ -118,24 +113,15 @@ def diagnose(pulses: Mapping[int, Pulse], timeout: float, brief: float, abort: b
         # On NCCL the operations may be unknown. Ranks in a guard's round are about to be released.
         places = [(pulse.get("line"), pulse.get("place")) for pulse in pulses.values()]
         unknown = any(not (pulse.get("collective") or {}).get("operation") for pulse in pulses.values())
-        if (
-            broken
-            or ranks.agree(places)
-            or not unknown
-            or any(pulse.get("round") for pulse in pulses.values())
-        ):
+        if broken or ranks.agree(places) or not unknown or any(pulse.get("round") for pulse in pulses.values()):
             return None
         late = ranks.odd_ranks(places)
     silent = all(pulses[rank].get("silent", 0) >= limit / 2 for rank in late)
     what = "stopped answering" if silent else "kept the others waiting"
     ends = abort and not broken
-    outlook = (
-        "The job is ended." if ends else "The job is left as it is; the process group's timeout will end it."
-    )
+    outlook = "The job is ended." if ends else "The job is left as it is; the process group's timeout will end it."
     seconds = max(_standstill(pulses[rank]) for rank in late)
-    finding = _stalled(
-        "error" if ends or broken else "warning", late, f"{what} for {seconds:.0f} s", pulses, outlook
-    )
+    finding = _stalled("error" if ends or broken else "warning", late, f"{what} for {seconds:.0f} s", pulses, outlook)
     return Alarm(finding, ends)
 
 
@@ -147,19 +133,12 @@ def _deadlock(waiting: Mapping[int, Pulse]) -> list[str]:
     """The different collectives that ranks of one group wait in."""
     by_group: dict[str, dict[tuple[str, str], None]] = {}
     for _, pulse in sorted(waiting.items()):
-        if (
-            (call := pulse.get("collective"))
-            and call["operation"]
-            and call["group"]
-            and not pulse.get("round")
-        ):
+        if (call := pulse.get("collective")) and call["operation"] and call["group"] and not pulse.get("round"):
             by_group.setdefault(call["group"], {})[call["operation"], call["shapes"]] = None
     return next(([operation for operation, _ in calls] for calls in by_group.values() if len(calls) > 1), [])
 
 
-def _mismatch(
-    operations: list[str], pulses: Mapping[int, Pulse], raised: list[int], timeout: float
-) -> Finding:
+def _mismatch(operations: list[str], pulses: Mapping[int, Pulse], raised: list[int], timeout: float) -> Finding:
     message = f"Deadlock: ranks have waited {timeout:g} s in different collectives of one group."
     fix = (
         "make the same collective calls on every rank; look for self.all_gather, sync_dist=True, compute(),"
@@ -178,9 +157,7 @@ def _mismatch(
     )
 
 
-def _stalled(
-    severity: Severity, late: list[int], what: str, pulses: Mapping[int, Pulse], outlook: str
-) -> Finding:
+def _stalled(severity: Severity, late: list[int], what: str, pulses: Mapping[int, Pulse], outlook: str) -> Finding:
     fix = "look at where that rank stands; if the wait is meant, raise hang_timeout"
     if what == "died":
         fix = "look in that rank's output and its machine's system log, first for the out-of-memory killer"
@@ -201,9 +178,7 @@ def _whereabouts(pulses: Mapping[int, Pulse]) -> dict[str, str]:
 def _where(pulse: Pulse) -> str:
     if "stage" not in pulse:
         return "never heard from"
-    place = (
-        f"{pulse['stage']}, epoch {pulse['training'][0]}, batch {max(pulse['batch'], 0)}, in {pulse['place']}"
-    )
+    place = f"{pulse['stage']}, epoch {pulse['training'][0]}, batch {max(pulse['batch'], 0)}, in {pulse['place']}"
     if pulse.get("state") or pulse.get("silent", 0) > 1:
         state = {"dead": "dead", "stopped": "frozen"}.get(pulse.get("state", ""), "silent")
         return f"{'has left' if pulse.get('gone') else state}; last seen in {place}"
@@ -212,11 +187,5 @@ def _where(pulse: Pulse) -> str:
     elif call := pulse.get("collective"):
         doing = f"waits in {call['operation'] or 'a collective'} {call['shapes']}".strip()
     else:
-        doing = (
-            "its collective failed"
-            if pulse.get("ending") == "broken"
-            else "waits"
-            if waits(pulse)
-            else "busy"
-        )
+        doing = "its collective failed" if pulse.get("ending") == "broken" else "waits" if waits(pulse) else "busy"
     return f"{doing}; {place}" + (f", at {pulse['line']}" if pulse.get("line") else "")

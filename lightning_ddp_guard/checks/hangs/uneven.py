@@ -39,15 +39,11 @@ class EvenBatches(Check):
         elif all(map(math.isfinite, records)):
             trainer = self.run.trainer
             needed = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
-            ends_first = (
-                trainer.max_steps >= 0 and needed < min(records) and self.run.module.automatic_optimization
-            )
+            ends_first = trainer.max_steps >= 0 and needed < min(records) and self.run.module.automatic_optimization
             if ranks.agree(records) or ends_first:
                 yield Passed(UnevenBatches)
             else:
-                message = (
-                    f"The ranks' training loaders have from {min(records):,} to {max(records):,} batches."
-                )
+                message = f"The ranks' training loaders have from {min(records):,} to {max(records):,} batches."
                 yield rules.uneven_batches(message, [plural(length, "batch") for length in records])
 
     def triage(self, pulses: dict[int, Pulse]) -> Iterable[Alarm]:

@@ -59,9 +59,7 @@ class ConnectedLoss(Check):
             for rank, pulse in pulses.items()
             if settled and pulse.get("idle", 0) > 0 and tuple(pulse["backwards"]) > (count, passes)
         ]
-        lines = dict.fromkeys(ahead, "waits in the all-reduce") | dict.fromkeys(
-            cut, "its loss reaches no parameter"
-        )
+        lines = dict.fromkeys(ahead, "waits in the all-reduce") | dict.fromkeys(cut, "its loss reaches no parameter")
         return [Alarm(rules.disconnected_loss(lines, cut, pulses[cut[0]]["batch"]))] if ahead else []
 
 

@@ -31,9 +31,7 @@ class FiniteLoss(Check):
         # Under automatic optimization the tensor is Lightning's own, and keeping it costs no kernel.
         fresh = self.run.module.automatic_optimization and loss.dim() == 0
         self._losses.append(loss.detach() if fresh else loss.detach().sum())
-        self._places.append(
-            self.run.trainer.global_step << _BATCH_BITS | self.run.position.batch % (1 << _BATCH_BITS)
-        )
+        self._places.append(self.run.trainer.global_step << _BATCH_BITS | self.run.position.batch % (1 << _BATCH_BITS))
         if len(self._losses) == FOLD_AFTER:
             self._fold()
 

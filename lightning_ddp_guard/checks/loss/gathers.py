@@ -100,11 +100,7 @@ def _directions(tensor: Tensor, width: int) -> Tensor:
 
 def _distances(wanted: Tensor, rows: Tensor) -> Tensor:
     with torch.autocast(rows.device.type, enabled=False):
-        return (
-            torch.cdist(wanted.to(rows.device), rows, compute_mode="donot_use_mm_for_euclid_dist")
-            .min(1)
-            .values
-        )
+        return torch.cdist(wanted.to(rows.device), rows, compute_mode="donot_use_mm_for_euclid_dist").min(1).values
 
 
 def _as_rows(tensor: Tensor, width: int) -> Iterator[Tensor]:

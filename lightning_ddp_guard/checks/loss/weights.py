@@ -42,9 +42,7 @@ class Term(NamedTuple):
     weight: float  # of one target in the loss
 
 
-def terms(
-    node: Any, output: int = 0, weight: float = 1.0, divisor: float = 1.0, depth: int = 0
-) -> Iterator[Term]:
+def terms(node: Any, output: int = 0, weight: float = 1.0, divisor: float = 1.0, depth: int = 0) -> Iterator[Term]:
     """Follow the scalar arithmetic at the top of a loss down to its reductions."""
     if node is None or depth > _MAX_DEPTH:
         return
@@ -55,9 +53,7 @@ def terms(
     elif kind in _PASSES_THROUGH:
         onward = [(edge, weight, divisor) for edge in edges]
     elif kind == "Mul":
-        factors = [
-            _number(autograd.saved(node, name)) for name, (child, _) in zip(("other", "self"), edges) if child
-        ]
+        factors = [_number(autograd.saved(node, name)) for name, (child, _) in zip(("other", "self"), edges) if child]
         onward = [(edge, weight * f, divisor) for edge, f in zip([e for e in edges if e[0]], factors) if f]
     elif kind == "Div":
         if not any(child for child, _ in edges[1:]) and (by := _number(autograd.saved(node, "other"))):
@@ -77,9 +73,7 @@ def terms(
             yield Term(target.numel(), weight / max(target.numel(), 1))
         elif total := _number(autograd.saved(node, "total_weight")):
             # Class weights may happen to be whole; the fraction marks them as no count.
-            yield Term(
-                total + 0.5 * (autograd.saved(node, "weight") is not None and total % 1 == 0), weight / total
-            )
+            yield Term(total + 0.5 * (autograd.saved(node, "weight") is not None and total % 1 == 0), weight / total)
     for (child, number), its_weight, its_divisor in onward:
         yield from terms(child, number, its_weight, its_divisor, depth + 1)
 
@@ -111,9 +105,7 @@ class EvenLossWeight(Check):
         if point == BATCH:
             passes = self._passes
             # The first batch is audited in the middle of its window, which is compared whole later.
-            self._passes = (
-                passes[:] if self.run.count == 1 and self.run.trainer.accumulate_grad_batches > 1 else []
-            )
+            self._passes = passes[:] if self.run.count == 1 and self.run.trainer.accumulate_grad_batches > 1 else []
             return passes if passes and all(passes) else None
         return [] if point == FIT_END else None
 
@@ -121,8 +113,7 @@ class EvenLossWeight(Check):
         if point == BATCH and len({len(found) for passes in records for found in passes}) == 1:
             columns = list(zip(*(found for passes in records for found in passes)))
             gaps = [
-                min(rules.spread([t[0] for t in column]), rules.spread([t[1] for t in column]))
-                for column in columns
+                min(rules.spread([t[0] for t in column]), rules.spread([t[1] for t in column])) for column in columns
             ]
             widest = gaps.index(max(gaps))
             self._gaps = [*self._gaps[-31:], gaps[widest]]

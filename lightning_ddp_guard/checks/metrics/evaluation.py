@@ -38,9 +38,7 @@ class UnpaddedEvaluation(Check):
         self._handed_out.clear()
         for loader in live:
             if not loaders.is_stream(loader) and (patches := self._taps.fresh(loader)):
-                loaders.tap_indices(
-                    loader, patches, partial(self._draw, id(loader), loader.batch_sampler is not None)
-                )
+                loaders.tap_indices(loader, patches, partial(self._draw, id(loader), loader.batch_sampler is not None))
 
     def _draw(self, key: int, batched: bool, source: Iterable[Any]) -> Iterator[Any]:
         def counting(batches: Iterator[Any]) -> Iterator[Any]:
@@ -58,26 +56,15 @@ class UnpaddedEvaluation(Check):
         if point != EVALUATION_END or trainer.sanity_checking:
             return None
         found: list[Any] = []
-        for loader, limit in zip(
-            loaders.evaluation_loaders(trainer), loaders.evaluation_batch_limits(trainer)
-        ):
+        for loader, limit in zip(loaders.evaluation_loaders(trainer), loaders.evaluation_batch_limits(trainer)):
             sampler, count = loaders.sampler_of(loader), self._handed_out.get(id(loader))
             source: Any = (
-                sampler.dataset
-                if isinstance(sampler, DistributedSampler)
-                else getattr(loader, "dataset", None)
+                sampler.dataset if isinstance(sampler, DistributedSampler) else getattr(loader, "dataset", None)
             )
-            if (
-                count is None
-                or not loaders.has_length(loader)
-                or not loaders.has_length(source)
-                or limit < len(loader)
-            ):
+            if count is None or not loaders.has_length(loader) or not loaders.has_length(source) or limit < len(loader):
                 found.append(None)
             else:
-                sharded = (
-                    isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
-                ) or count < len(source)
+                sharded = (isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1) or count < len(source)
                 found.append(
                     {
                         "count": count,
@@ -93,14 +80,10 @@ class UnpaddedEvaluation(Check):
         for index, seen in enumerate(zip(*records)):
             if all(seen):
                 size, counts = seen[0]["size"], [entry["count"] for entry in seen]
-                one_set = ranks.agree(entry["size"] for entry in seen) and all(
-                    entry["sharded"] for entry in seen
-                )
+                one_set = ranks.agree(entry["size"] for entry in seen) and all(entry["sharded"] for entry in seen)
                 if one_set and 0 < sum(counts) - size < len(seen) * seen[0]["batch"]:
                     declined = self.repairs(PaddedEvaluation)
-                    yield rules.padded_evaluation(
-                        loader_name(trainer, index), size, counts, trainer.testing, declined
-                    )
+                    yield rules.padded_evaluation(loader_name(trainer, index), size, counts, trainer.testing, declined)
                 else:
                     yield Passed(PaddedEvaluation)
 
@@ -136,9 +119,7 @@ class ResetMetrics(Check):
                     yield name, module
 
     def _keep_those_updated_since(self) -> None:
-        self._carried = {
-            n: c for n, c in self._carried.items() if 0 < c < results.metric_updates(self._metrics[n])
-        }
+        self._carried = {n: c for n, c in self._carried.items() if 0 < c < results.metric_updates(self._metrics[n])}
 
     def observe(self, point: str) -> dict[str, int] | None:
         if point != EVALUATION_END or not self._metrics:
@@ -151,9 +132,7 @@ class ResetMetrics(Check):
                 if type(self._metrics[n]).__name__ not in ("MaxMetric", "MinMetric", "MinMaxMetric")
             }
             self._keep_those_updated_since()
-        return {
-            name: count for name, count in self._carried.items() if results.was_computed(self._metrics[name])
-        }
+        return {name: count for name, count in self._carried.items() if results.was_computed(self._metrics[name])}
 
     def judge(self, point: str, records: list[dict[str, int]]) -> Judgement:
         carried = {name: count for record in reversed(records) for name, count in record.items()}

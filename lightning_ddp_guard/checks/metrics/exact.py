@@ -47,9 +47,7 @@ class ExactEvaluation:
         self._taps.keep_only(live)
         for loader in live:  # now, even for the sanity check, because a persistent iterator is made once
             if not loaders.is_stream(loader) and (patches := self._taps.fresh(loader)):
-                loaders.tap_indices(
-                    loader, patches, partial(self._draw, id(loader), loader.batch_sampler is not None)
-                )
+                loaders.tap_indices(loader, patches, partial(self._draw, id(loader), loader.batch_sampler is not None))
         if trainer.sanity_checking:
             return
         limits = loaders.evaluation_batch_limits(trainer)
@@ -69,11 +67,7 @@ class ExactEvaluation:
     def _padded_size(self, loader: Any, limit: float) -> int:
         """The real size of a set that the sampler pads at its end; else 0."""
         sampler, world = loaders.sampler_of(loader), self._run.world_size
-        if (
-            loaders.is_stream(loader)
-            or not loaders.has_plain_iterator(loader)
-            or not loaders.is_stock_shard(sampler)
-        ):
+        if loaders.is_stream(loader) or not loaders.has_plain_iterator(loader) or not loaders.is_stock_shard(sampler):
             return 0
         assert isinstance(sampler, DistributedSampler)
         batches = loader.batch_sampler
@@ -100,16 +94,12 @@ class ExactEvaluation:
             self._read_loaders()
 
     def _metrics(self) -> dict[str, Metric]:
-        return {
-            name: module for name, module in self._run.module.named_modules() if isinstance(module, Metric)
-        }
+        return {name: module for name, module in self._run.module.named_modules() if isinstance(module, Metric)}
 
     def _fill_empty_ranks(self) -> None:
         """Rank 0 always has a batch, so it says which keys and which kinds of state the others need."""
         keys = {
-            item.key: item.meta()
-            for item in results.logged(results.collection(self._run.trainer))
-            if item.on_epoch
+            item.key: item.meta() for item in results.logged(results.collection(self._run.trainer)) if item.on_epoch
         }
         lists = [
             (name, state, str(value[0].dtype).removeprefix("torch."), value[0].shape[1:])
@@ -141,18 +131,14 @@ class ExactEvaluation:
         live = loaders.evaluation_loaders(trainer)
         self.active = True
         self._shares = {
-            id(loader): len(range(run.rank, size, run.world_size))
-            for loader, size in zip(live, plan["sizes"])
-            if size
+            id(loader): len(range(run.rank, size, run.world_size)) for loader, size in zip(live, plan["sizes"]) if size
         }
         self._some_rank_is_empty = any(0 < size < run.world_size for size in plan["sizes"])
         if plan["uneven"]:
             results.switch_off_reductions(results.collection(trainer), self._this_evaluation)
             ddp.broadcast_buffers_now(trainer)
             loop = loaders.evaluation_loop(trainer)
-            self._read_loaders = results.read_loaders_at_the_end(
-                trainer, self._this_evaluation, loop, len(live)
-            )
+            self._read_loaders = results.read_loaders_at_the_end(trainer, self._this_evaluation, loop, len(live))
 
     def _adopt(self, templates: dict[str, Any]) -> None:
         trainer, metrics = self._run.trainer, self._metrics()
@@ -162,6 +148,4 @@ class ExactEvaluation:
                 results.add_empty_key(trainer, meta)
         for name, state, dtype, shape in templates["lists"]:
             if name in metrics and not (value := getattr(metrics[name], state)):
-                value.append(
-                    torch.empty((0, *shape), dtype=getattr(torch, dtype), device=metrics[name].device)
-                )
+                value.append(torch.empty((0, *shape), dtype=getattr(torch, dtype), device=metrics[name].device))

@@ -47,11 +47,7 @@ class SameLogKeys(Check):
         if item.awaits_reduction:
             if not self._cleared:
                 self._agree(
-                    [
-                        i.name
-                        for i in results.logged(collection, current_loader_only=True)
-                        if i.awaits_reduction
-                    ]
+                    [i.name for i in results.logged(collection, current_loader_only=True) if i.awaits_reduction]
                 )
             self._cleared = max(self._cleared - 1, 0)
 
@@ -96,13 +92,7 @@ class SameLogKeys(Check):
         keys = self._step_keys[training] = []
 
         def note(item: Logged) -> None:
-            if (
-                item.on_step
-                and item.synced
-                and not item.is_object
-                and not item.own_group
-                and len(keys) < MAX_STEP_KEYS
-            ):
+            if item.on_step and item.synced and not item.is_object and not item.own_group and len(keys) < MAX_STEP_KEYS:
                 keys.append(item.name)
 
         results.on_each_log(results.collection(self.run.trainer), patches, self.run.shield_of(self), note)
@@ -122,9 +112,7 @@ class SameLogKeys(Check):
         same = ranks.agree(record["digest"] for record in records)
         keys: list[list[str]] = [self._pending] if same else (yield Ask(None))
         shared = min(map(len, keys))
-        cut_short = not same and any(
-            final and len(own) < max(map(len, keys)) for final, own in zip(finals, keys)
-        )
+        cut_short = not same and any(final and len(own) < max(map(len, keys)) for final, own in zip(finals, keys))
         if cut_short or not ranks.agree(own[:shared] for own in keys):
             yield rules.mismatched_keys(keys, reduced=point != REDUCTION)
         elif point == REDUCTION:

@@ -39,9 +39,7 @@ def could_hang(trainer: Any, uneven_batches: bool) -> bool:
     )
     layers = [(layer, "forward") for layer in {type(layer): layer for layer in module.modules()}.values()]
     in_steps = _names([*((owner, hook) for owner in owners for hook in batch_hooks), *layers])
-    at_the_end = _names(
-        (owner, hook) for owner in owners for hook in (f"on_{stage}_epoch_end", f"on_{stage}_end")
-    )
+    at_the_end = _names((owner, hook) for owner in owners for hook in (f"on_{stage}_epoch_end", f"on_{stage}_end"))
     if (in_steps | at_the_end) & _NEED_EQUAL_SHAPES:
         return True
     syncs_each_step = any(getattr(layer, "dist_sync_on_step", False) for layer in module.modules())
@@ -94,9 +92,7 @@ def _resolve(owner: Any, function: FunctionType, used: set[str]) -> Iterator[Fun
             values.append(cell.cell_contents)
         except ValueError:  # not bound yet
             continue
-    values += [
-        vars(module).get(name) for module in values[:] if isinstance(module, ModuleType) for name in used
-    ]
+    values += [vars(module).get(name) for module in values[:] if isinstance(module, ModuleType) for name in used]
     for value in values:
         yield from _functions(value)
     for name in used:

@@ -51,9 +51,7 @@ class MetricRepair(Check):
 
     def _settle(self) -> None:
         trainer = self.run.trainer
-        self._items = {
-            i.key: i for i in sums.epoch_items(trainer) if self._settled.get(i.key) is not i.epoch_value
-        }
+        self._items = {i.key: i for i in sums.epoch_items(trainer) if self._settled.get(i.key) is not i.epoch_value}
         record: Record = {"sums": {}, "objects": [], "steps": {}}
         for key, item in self._items.items():
             local, value = self._sums.of(item), sums.scalar(item.epoch_value)
@@ -84,9 +82,7 @@ class MetricRepair(Check):
         for part, keys in records[0].items():
             for key in (key for key in keys if all(key in record[part] for record in records)):
                 if part == "sums":
-                    yield from self._combine(
-                        self._items[key], [record[part][key] for record in records], told
-                    )
+                    yield from self._combine(self._items[key], [record[part][key] for record in records], told)
                 elif part == "objects":
                     item = self._items[key]
                     if rule := self._rule_for(item.epoch_name, item.name):
@@ -96,15 +92,11 @@ class MetricRepair(Check):
                     values = [record[part][key] for record in records]
                     if rules.differ(values):
                         told[part][key] = sum(values) / len(values)
-                        yield self._repaired(
-                            rule, key, "averaged over the ranks before the monitor reads it", "step"
-                        )
+                        yield self._repaired(rule, key, "averaged over the ranks before the monitor reads it", "step")
         if any(told.values()):
             yield Tell({SETTLE: told})
 
-    def _combine(
-        self, item: Logged, parts: list[tuple[float, float, float]], told: dict[str, Any]
-    ) -> Judgement:
+    def _combine(self, item: Logged, parts: list[tuple[float, float, float]], told: dict[str, Any]) -> Judgement:
         totals, counts, values = zip(*parts)
         if item.reduction == "mean":
             exact = sum(totals) / sum(counts) if sum(counts) else values[0]

@@ -153,9 +153,7 @@ def is_local_by_nature(name: str) -> bool:
 
 def differ(values: Sequence[float]) -> bool:
     first = values[0]
-    return not all(
-        math.isclose(v, first, rel_tol=1e-5, abs_tol=1e-9) or (v != v and first != first) for v in values
-    )
+    return not all(math.isclose(v, first, rel_tol=1e-5, abs_tol=1e-9) or (v != v and first != first) for v in values)
 
 
 def how_to_sync(name: str, source: str) -> str:
@@ -244,9 +242,7 @@ def biased_mean(name: str, logged: float, exact: float, counts: Sequence[float])
     )
 
 
-def padded_evaluation(
-    subject: str, size: int, counts: Sequence[int], testing: bool, declined: bool
-) -> Finding:
+def padded_evaluation(subject: str, size: int, counts: Sequence[int], testing: bool, declined: bool) -> Finding:
     extra = sum(counts) - size
     repair = (
         "; the repair declined, as the evaluation has collectives"

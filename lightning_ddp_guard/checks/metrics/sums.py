@@ -27,17 +27,13 @@ class LocalSums:
 
 
 def scalar(value: Any) -> float | None:
-    return (
-        float(value) if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() else None
-    )
+    return float(value) if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex() else None
 
 
 def epoch_items(trainer: Any) -> list[Logged]:
     """The keys that have an epoch value meant to speak for all ranks."""
     items = results.logged(results.collection(trainer))
-    return [
-        i for i in items if i.on_epoch and i.epoch_value is not None and not (i.rank_zero_only or i.own_group)
-    ]
+    return [i for i in items if i.on_epoch and i.epoch_value is not None and not (i.rank_zero_only or i.own_group)]
 
 
 def source_of(item: Logged) -> str:

@@ -59,9 +59,7 @@ class SyncedValues(Check):
     def _monitored(self, point: str) -> dict[str, float | None]:
         trainer = self.run.trainer
         monitors = results.monitors(trainer)
-        plateaus = [
-            c.scheduler for c in trainer.lr_scheduler_configs if isinstance(c.scheduler, ReduceLROnPlateau)
-        ]
+        plateaus = [c.scheduler for c in trainer.lr_scheduler_configs if isinstance(c.scheduler, ReduceLROnPlateau)]
         if not monitors and not plateaus and point in (BATCH, CHECKPOINT):
             return {}
         here = {
@@ -76,8 +74,7 @@ class SyncedValues(Check):
             # Only where this monitor acts on what the name holds now, since training and evaluation may share it.
             if {
                 BATCH: monitor.each_step and not self.repairs(UnsyncedMonitor),
-                CHECKPOINT: monitor.kind == "checkpoint"
-                and (monitor.name in here or monitor.name in self._evaluated),
+                CHECKPOINT: monitor.kind == "checkpoint" and (monitor.name in here or monitor.name in self._evaluated),
                 EVALUATION_END: True,
                 EPOCH_END: monitor.name not in self._evaluated or trainer.val_check_interval == 1.0,
             }[point]:
@@ -95,9 +92,7 @@ class SyncedValues(Check):
             known = [value for value in values if value is not None]
             if known and (len(known) < len(values) or rules.differ(known)):
                 told.add(name)
-                yield rules.unsynced_monitor(
-                    name, kinds.get(name, "plateau"), values, self._sources.get(name, "step")
-                )
+                yield rules.unsynced_monitor(name, kinds.get(name, "plateau"), values, self._sources.get(name, "step"))
             elif known:
                 yield Passed(UnsyncedMonitor)
         for name in records[0]["values"]:

@@ -49,9 +49,7 @@ class SharedState(Check):
     def watch(self, patches: Patches) -> None:
         if self._suspects:
             self._copy_suspects()
-            ddp.after_buffer_broadcast(
-                self.run.trainer, patches, self.run.shielded(self, self._copy_suspects)
-            )
+            ddp.after_buffer_broadcast(self.run.trainer, patches, self.run.shielded(self, self._copy_suspects))
 
     def _copy_suspects(self) -> None:
         held = state.held_state(self.run.module)
@@ -62,13 +60,9 @@ class SharedState(Check):
             return None
         held = {name: h for name, h in state.held_state(self.run.module).items() if name not in self._settled}
         if point == SETUP:
-            held = {
-                name: h for name, h in held.items() if not h.is_buffer and not state.counts_ranks(h.tensor)
-            }
+            held = {name: h for name, h in held.items() if not h.is_buffer and not state.counts_ranks(h.tensor)}
         values = fingerprint.digests([h.tensor for h in held.values()])
-        self._digests = {
-            name: f"{value:x} {tuple(h.tensor.shape)}" for (name, h), value in zip(held.items(), values)
-        }
+        self._digests = {name: f"{value:x} {tuple(h.tensor.shape)}" for (name, h), value in zip(held.items(), values)}
         before, self._before = self._before, {}
         writes = {
             name: state.describe_write(before.get(name), held[name].tensor.detach(), self.run.batch_sizes)
@@ -149,8 +143,6 @@ class SharedState(Check):
             yield rules.ungathered_queue(name, keys, overwritten and held[name].is_buffer, held[name].library)
         # A queue's pointer or labels are part of that one fault.
         owners = {name.rpartition(".")[0] for name in queues}
-        drifting = [
-            n for n in drifting if n.rpartition(".")[0] not in owners or held[n].tensor.is_floating_point()
-        ]
+        drifting = [n for n in drifting if n.rpartition(".")[0] not in owners or held[n].tensor.is_floating_point()]
         if drifting := [name for name in drifting if self.considers(RankLocalState, name)]:
             yield rules.drifting_buffers(drifting, len(records), overwritten)

@@ -47,9 +47,7 @@ def ungathered_queue(name: str, keys: list[int], overwritten: bool, library: str
         message = "Each rank wrote its own values to this queue."
     if overwritten:
         lines = ["kept", *["overwritten by DDP's buffer broadcast at the next forward"] * (world - 1)]
-        harm = (
-            f"{world - 1} of every {world} negatives are thrown away, and the rest are {world} times staler."
-        )
+        harm = f"{world - 1} of every {world} negatives are thrown away, and the rest are {world} times staler."
     else:
         lines = ["keeps a queue of its own"] * world
         harm = f"A rank never meets the others' keys, and its negatives are {world} times staler."
@@ -64,9 +62,7 @@ def ungathered_queue(name: str, keys: list[int], overwritten: bool, library: str
 
 
 def drifting_buffers(names: list[str], world: int, overwritten: bool) -> Finding:
-    rest = (
-        "overwritten by DDP's buffer broadcast at the next forward" if overwritten else "keeps its own value"
-    )
+    rest = "overwritten by DDP's buffer broadcast at the next forward" if overwritten else "keeps its own value"
     return RankLocalState.finding(
         "warning",
         names[0],

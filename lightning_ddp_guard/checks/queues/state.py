@@ -36,11 +36,7 @@ def held_state(model: nn.Module) -> dict[str, Held]:
         for is_buffer, tensors in ((True, module.named_buffers(recurse=False)), (False, attributes)):
             for name, tensor in tensors:
                 name = f"{prefix}.{name}".lstrip(".")
-                if (
-                    name not in ignored
-                    and _is_dense(tensor)
-                    and (is_buffer or tensor.nbytes <= MAX_ATTRIBUTE_BYTES)
-                ):
+                if name not in ignored and _is_dense(tensor) and (is_buffer or tensor.nbytes <= MAX_ATTRIBUTE_BYTES):
                     found[name] = Held(tensor, is_buffer, library.partition(".")[0])
     return found
 

@@ -46,12 +46,7 @@ def _leaf(value: Any) -> Leaf:
         if len(flat) != 1:
             flat = flat[:: (len(flat) // MAX_ROW_VALUES) | 1]
             if isinstance(flat, Tensor):
-                flat = (
-                    torch.empty(flat.shape, dtype=flat.dtype, device="cpu")
-                    .copy_(flat)
-                    .view(torch.uint8)
-                    .numpy()
-                )
+                flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy()
             return Leaf(xxhash.xxh3_64_intdigest(flat.tobytes()), None)
         value = flat.item()
     digest = xxhash.xxh3_64_intdigest(repr(value).encode(errors="replace"))
@@ -83,10 +78,7 @@ def telling_leaves(samples: Sequence[Sample], indices: Sequence[int | None]) -> 
             if tags == sorted(tags) or len({(tag - index) % span for index, tag in known}) == 1:
                 continue
         steps = [b - a for a, b in itertools.pairwise(tags)] if numbers else tags
-        if (
-            len({tuple(steps[i : i + _PATTERN]) for i in range(len(steps) - _PATTERN + 1)})
-            >= _PATTERNS_NEEDED
-        ):
+        if len({tuple(steps[i : i + _PATTERN]) for i in range(len(steps) - _PATTERN + 1)}) >= _PATTERNS_NEEDED:
             found.append(path)
     return found
 

@@ -31,9 +31,7 @@ class Delivery(Check):
         self._device = run.trainer.strategy.root_device
         self._taps = loaders.LoaderPatches(run.patches)
         self._trackers: list[Tracker] = []
-        self._counters: dict[
-            int, dict[int, int | None]
-        ] = {}  # by loader: its links' epochs when it last drew
+        self._counters: dict[int, dict[int, int | None]] = {}  # by loader: its links' epochs when it last drew
         self._witness: randomness.WorkerWitness | None = None
         self._sent_at = 0
         self._described = False
@@ -47,9 +45,7 @@ class Delivery(Check):
     def _order_for(self, position: int) -> OrderTracker:
         run, saved = self.run, None
         if run.resumed is not None:
-            orders = (
-                run.resumed.get("epoch_orders", []) if run.rank == 0 else []
-            )  # a checkpoint holds rank 0's
+            orders = run.resumed.get("epoch_orders", []) if run.rank == 0 else []  # a checkpoint holds rank 0's
             saved = orders[position] if position < len(orders) else {}
         return OrderTracker(run.world_size, bool(run.trainer.overfit_batches), saved)
 
@@ -80,9 +76,7 @@ class Delivery(Check):
     def epoch_starts(self) -> None:
         live = loaders.training_loaders(self.run.trainer)
         self._taps.keep_only(live)
-        self._counters = {
-            id(loader): self._counters[id(loader)] for loader in live if id(loader) in self._counters
-        }
+        self._counters = {id(loader): self._counters[id(loader)] for loader in live if id(loader) in self._counters}
         while len(self._trackers) < len(live):
             self._trackers.append(Tracker(self.run.world_size, self._order_for(len(self._trackers))))
         del self._trackers[len(live) :]
@@ -92,9 +86,7 @@ class Delivery(Check):
     def _note_batch(self, batch: Any) -> None:
         """The batch is read while it is still on the host, and before anything changes it in place."""
         trainer = self.run.trainer
-        for position, (tracker, part) in enumerate(
-            zip(self._trackers, loaders.split_by_loader(trainer, batch))
-        ):
+        for position, (tracker, part) in enumerate(zip(self._trackers, loaders.split_by_loader(trainer, batch))):
             counters = self._counters.pop(id(tracker.loader), None)
             tracker.note(part, loaders.delivered_indices(trainer, position), counters)
 
@@ -165,9 +157,7 @@ def _judge_order(judge: LoaderJudge, verdicts: Sequence[Verdict | None]) -> Judg
     worst = max(repeats.values(), key=lambda verdict: SEVERITIES.index(verdict["severity"]))
     if worst["replayed"] is not None:
         workers = bool(judge.layouts[0]["workers"])
-        yield rules.replayed_on_resume(
-            judge.name, worst["epoch"], worst["replayed"], worst["culprit"], workers
-        )
+        yield rules.replayed_on_resume(judge.name, worst["epoch"], worst["replayed"], worst["culprit"], workers)
     else:
         yield rules.repeated_order(
             worst["severity"], judge.name, worst["epoch"], worst["culprit"], worst["why"], list(repeats)

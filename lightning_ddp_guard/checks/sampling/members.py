@@ -70,13 +70,9 @@ def _members(dataset: Any, depth: int) -> Members | None:
     if not 0 < size <= MAX_NAMES or depth > 6:
         return None
     if isinstance(dataset, ConcatDataset):
-        parts = [
-            part for child in dataset.datasets if (part := _members(child, depth + 1)) and part.by_content
-        ]
+        parts = [part for child in dataset.datasets if (part := _members(child, depth + 1)) and part.by_content]
         if len(parts) == len(dataset.datasets):
-            return Members(
-                np.concatenate([part.ids for part in parts]), True, all(part.named for part in parts)
-            )
+            return Members(np.concatenate([part.ids for part in parts]), True, all(part.named for part in parts))
         return _by_position(dataset)
     inner: list[Any] = [value for value in attributes.values() if isinstance(value, Dataset)] or [
         attributes.get("dataset")
@@ -119,9 +115,7 @@ def _scrambled(values: Ids) -> Ids:
 def _column(column: Any, attributes: dict[str, Any]) -> Members | None:
     if isinstance(column, Tensor) or (isinstance(column, np.ndarray) and column.dtype.kind in "biuf"):
         on_host = column.is_cpu if isinstance(column, Tensor) else not isinstance(column, np.memmap)
-        return (
-            Members(_rows(column), True) if column.ndim > 1 and on_host and len(column) <= MAX_ROWS else None
-        )
+        return Members(_rows(column), True) if column.ndim > 1 and on_host and len(column) <= MAX_ROWS else None
     first = _field(column[0])
     if isinstance(first, str | os.PathLike):
         # A bare name means something only together with its folder.
@@ -131,10 +125,7 @@ def _column(column: Any, attributes: dict[str, Any]) -> Members | None:
             else []
         )
         seed = xxhash.xxh3_64_intdigest(repr(roots).encode(errors="replace"))
-        names = (
-            xxhash.xxh3_64_intdigest(str(_field(item))[:1024].encode(errors="replace"), seed)
-            for item in column
-        )
+        names = (xxhash.xxh3_64_intdigest(str(_field(item))[:1024].encode(errors="replace"), seed) for item in column)
         return Members(np.fromiter(names, np.uint64, len(column)), True, named=True)
     if isinstance(first, Tensor | np.ndarray) and first.ndim and len(column) <= MAX_ROWS // 10:
         rows = (xxhash.xxh3_64_intdigest(_thinned(_field(item)[None]).tobytes()) for item in column)
@@ -150,9 +141,7 @@ def _field(item: Any) -> Any:
 def _thinned(rows: Any) -> NDArray[Any]:
     flat = rows.reshape(len(rows), -1)
     flat = flat[:, :: max(1, flat.shape[1] // VALUES_OF_A_ROW) | 1]
-    return (
-        flat.detach().to(torch.float64).numpy() if isinstance(flat, Tensor) else np.asarray(flat, np.float64)
-    )
+    return flat.detach().to(torch.float64).numpy() if isinstance(flat, Tensor) else np.asarray(flat, np.float64)
 
 
 def _rows(column: Any) -> Ids:

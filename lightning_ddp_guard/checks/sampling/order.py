@@ -79,12 +79,8 @@ class OrderTracker:
             "replayed": None,
         }
         if last is None:
-            replayed = (
-                self._replayed_epoch(loader, shuffler, digest, epoch, by_index) if self._resumed else None
-            )
-            self.verdict = (
-                None if replayed is None else verdict | {"severity": "warning", "replayed": replayed}
-            )
+            replayed = self._replayed_epoch(loader, shuffler, digest, epoch, by_index) if self._resumed else None
+            self.verdict = None if replayed is None else verdict | {"severity": "warning", "replayed": replayed}
         elif digest != last[0]:
             self.verdict, self._surprise, self.varies = verdict, 0.0, True
         else:
@@ -98,9 +94,7 @@ class OrderTracker:
     def _information(self, loader: Any, by_index: bool) -> float:
         """Minus the log of the chance that a shuffle gives this start again."""
         batches = getattr(loader, "batch_sampler", None)
-        if (
-            by_index and batches is not None and type(batches) is not BatchSampler
-        ):  # it may shuffle whole batches only
+        if by_index and batches is not None and type(batches) is not BatchSampler:  # it may shuffle whole batches only
             count = max(len(loader) if loaders.has_length(loader) else 0, self._batches)
             return math.lgamma(count + 1) - math.lgamma(count - self._batches + 1)
         # Falls in the sequence, so that runs of neighbours count for nothing.
@@ -114,12 +108,8 @@ class OrderTracker:
         self, loader: Any, shuffler: Any, before: dict[int, int | None], by_index: bool
     ) -> tuple[str, str]:
         links = chain.links(loader)
-        moved = {
-            id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch != before.get(i)
-        }
-        counted = {
-            id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch is not None
-        }
+        moved = {id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch != before.get(i)}
+        counted = {id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch is not None}
         sampling = {id(link) for link in chain.links(loader, datasets=False)}
         if self._overfits:
             return "info", "fixed"
@@ -137,9 +127,7 @@ class OrderTracker:
                 if chain.shuffles(link) is None
             )
             said_no = any(
-                chain.shuffles(link) is False
-                for link in links
-                if link is loaders.sampler_of(loader) or not by_index
+                chain.shuffles(link) is False for link in links if link is loaders.sampler_of(loader) or not by_index
             )
             return ("warning", "unclear") if not said_no and (by_index or seeded) else ("info", "fixed")
         if id(shuffler) in moved and not by_index:
@@ -148,9 +136,7 @@ class OrderTracker:
             return "info", "fixed"  # a stream may shuffle a few whole shards only
         return "error", "stale" if chain.takes_epoch(shuffler) and id(shuffler) not in moved else "reseeded"
 
-    def _replayed_epoch(
-        self, loader: Any, shuffler: Any, digest: str, epoch: int, by_index: bool
-    ) -> int | None:
+    def _replayed_epoch(self, loader: Any, shuffler: Any, digest: str, epoch: int, by_index: bool) -> int | None:
         if self._overfits or not epoch:
             return None
         links = chain.links(loader)

@@ -37,9 +37,7 @@ def pairs_of(keys: Sequence[Sequence[Hashable | None]], skip_neighbours: bool = 
     sizes = [sum(key is not None for key in own) for own in keys]
     all_pairs = sum(sizes) * (sum(sizes) - 1)
     across = sum(a[0] != b[0] for a, b in twice)
-    return Pairs(
-        across, len(twice) - across, 1 - sum(n * (n - 1) for n in sizes) / all_pairs if all_pairs else 0
-    )
+    return Pairs(across, len(twice) - across, 1 - sum(n * (n - 1) for n in sizes) / all_pairs if all_pairs else 0)
 
 
 def chance_if_honest(epochs: Sequence[Pairs]) -> float:
@@ -61,9 +59,7 @@ def _twins(heads: list[tuple[Any, ...]], distinct: int) -> dict[int, str] | None
     length = min(map(len, heads))
     groups = ranks.groups([head[:length] for head in heads])
     twins = [
-        group
-        for head, group in groups.items()
-        if len(group) > 1 and None not in head and len(set(head)) >= distinct
+        group for head, group in groups.items() if len(group) > 1 and None not in head and len(set(head)) >= distinct
     ]
     if 2 * sum(map(len, twins)) <= len(heads):
         return None
@@ -86,9 +82,7 @@ class LoaderJudge:
             self._same_dataset = ranks.agree(m["order"] for m in self._known)
 
     def _is_sharded(self) -> bool:
-        return all(
-            layout.get("share") and layout["share"] <= 0.75 * layout["size"] for layout in self.layouts
-        )
+        return all(layout.get("share") and layout["share"] <= 0.75 * layout["size"] for layout in self.layouts)
 
     def judge_layout(self) -> Iterator[Finding]:
         first, known = self.layouts[0], self._known
@@ -97,11 +91,7 @@ class LoaderJudge:
             yield rules.dropped_samples(
                 self.name, first["source"]["name"], [a["source"]["length"] for a in self.layouts], kept
             )
-        elif (
-            len(known) == len(self.layouts)
-            and self._is_sharded()
-            and not ranks.agree(m["order"] for m in known)
-        ):
+        elif len(known) == len(self.layouts) and self._is_sharded() and not ranks.agree(m["order"] for m in known):
             samples = [item for m in known for item in m["sample"]]
             if ranks.agree(m["items"] for m in known):
                 yield rules.overlapping_shards(self.name, "listing", 0, 0)
@@ -110,9 +100,7 @@ class LoaderJudge:
                 and all(m["named"] for m in known)
                 and len(set(samples)) == len(samples) >= 2 * MIN_DISTINCT
             ):
-                yield rules.dropped_samples(
-                    self.name, "dataset", [layout["size"] for layout in self.layouts], kept
-                )
+                yield rules.dropped_samples(self.name, "dataset", [layout["size"] for layout in self.layouts], kept)
 
     def judge_samples(self, seen: list[Samples], tags_count: bool) -> Iterator[Finding]:
         """`tags_count` is False where matching labels could come from a generator that the ranks share."""
@@ -134,11 +122,7 @@ class LoaderJudge:
             agreements = []
             for rank, samples in enumerate(seen if self._same_dataset is None else ()):
                 for index, value in zip(samples["indices"], samples[column]):  # type: ignore[literal-required]
-                    if (
-                        index is not None
-                        and value is not None
-                        and firsts.setdefault(index, (rank, value))[0] != rank
-                    ):
+                    if index is not None and value is not None and firsts.setdefault(index, (rank, value))[0] != rank:
                         agreements.append(value if firsts[index][1] == value else None)
             alike = [value for value in agreements if value is not None]
             if len(alike) >= max(needed, 0.95 * len(agreements)) and len(set(alike)) > 1:
@@ -173,26 +157,15 @@ class LoaderJudge:
         sampled, shuffled = sum(len(s["indices"]) for s in seen), all(s["shuffled"] for s in seen)
         plans = [s["plan"].partition("/") for s in seen]
         cause = (
-            "seeds"
-            if not ranks.agree(p[0] for p in plans)
-            else "generators"
-            if not ranks.agree(plans)
-            else "unknown"
+            "seeds" if not ranks.agree(p[0] for p in plans) else "generators" if not ranks.agree(plans) else "unknown"
         )
         by_index = pairs_of([s["indices"] for s in seen])
         replacement = any(s["replacement"] for s in seen)
-        if (
-            cause != "unknown"
-            and by_index.across >= 3
-            and self._same_dataset is not False
-            and not replacement
-        ):
+        if cause != "unknown" and by_index.across >= 3 and self._same_dataset is not False and not replacement:
             return rules.overlapping_shards(self.name, cause, by_index.across, sampled)
         kinds = {"contents": pairs_of([s["contents"] for s in seen], skip_neighbours=not shuffled)}
         if self._same_dataset:  # then equal contents under two indices are honest duplicates
-            kinds = (
-                {"indices": by_index} if self._is_sharded() or self.layouts[0].get("share") is None else {}
-            )
+            kinds = {"indices": by_index} if self._is_sharded() or self.layouts[0].get("share") is None else {}
         for kind, pairs in kinds.items():
             epochs = self._pairs.setdefault(kind, {})
             epochs[seen[0]["epoch"] if shuffled and not self.layouts[0]["stream"] else 0] = (
@@ -222,9 +195,5 @@ def _are_shares(layouts: list[dict[str, Any]]) -> bool:
     total = sum(map(len, picked))
     shared = total - len(set().union(*picked))
     density = layouts[0]["source"]["length"] / layouts[0]["size"]
-    expected = (
-        total - total / (density * len(layouts)) * (1 - (1 - min(density, 1)) ** len(layouts))
-        if density
-        else 0
-    )
+    expected = total - total / (density * len(layouts)) * (1 - (1 - min(density, 1)) ** len(layouts)) if density else 0
     return expected >= -math.log(CHANCE) / 2 and shared <= min(len(layouts), expected / 8) and density <= 0.75

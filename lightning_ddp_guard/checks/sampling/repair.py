@@ -24,15 +24,8 @@ from lightning_ddp_guard.runtime.check import Check, Judgement, Tell
 
 def _has_drawn_early(loader: Any) -> bool:
     """Whether Lightning's first iterator, made before any epoch is set, has fixed this loader's order."""
-    eager = getattr(loader, "batch_sampler", None) is loaders.sampler_of(loader) or not hasattr(
-        loader, "batch_sampler"
-    )
-    return bool(
-        getattr(loader, "num_workers", 0)
-        or loaders.is_stream(loader)
-        or eager
-        or loader.batch_sampler is None
-    )
+    eager = getattr(loader, "batch_sampler", None) is loaders.sampler_of(loader) or not hasattr(loader, "batch_sampler")
+    return bool(getattr(loader, "num_workers", 0) or loaders.is_stream(loader) or eager or loader.batch_sampler is None)
 
 
 def _restart(trainer: Any) -> None:
@@ -60,9 +53,7 @@ class EpochRepair(Check):
                 continue
             links = [link for link in chain.links(loader) if chain.takes_epoch(link)]
             told = [link for link in links if epoch and self._advance(link, epoch, before)]
-            sampling = (
-                set(map(id, chain.links(loader, datasets=False))) if not loaders.is_stream(loader) else set()
-            )
+            sampling = set(map(id, chain.links(loader, datasets=False))) if not loaders.is_stream(loader) else set()
             stale = [
                 link
                 for link in links
@@ -73,13 +64,7 @@ class EpochRepair(Check):
             if stale and epoch and not first:
                 loaders.stop_workers(loader)
             shuffler = chain.shuffler(loader)
-            late = (
-                first
-                and epoch
-                and shuffler is not None
-                and chain.takes_epoch(shuffler)
-                and _has_drawn_early(loader)
-            )
+            late = first and epoch and shuffler is not None and chain.takes_epoch(shuffler) and _has_drawn_early(loader)
             restart |= bool(late or (first and told))
             self._left_at |= {id(link): (link, chain.epoch_of(link)) for link in links}
             if (
@@ -88,7 +73,9 @@ class EpochRepair(Check):
                 or ([shuffler] if late else [])
             ):
                 names = first_few(list(dict.fromkeys(type(link).__name__ for link in changed)))
-                message = f"Each epoch now reaches {names} before its order is drawn, in workers and after a resume too."
+                message = (
+                    f"Each epoch now reaches {names} before its order is drawn, in workers and after a resume too."
+                )
                 fix = "call set_epoch(self.current_epoch) on it in on_train_epoch_start"
                 self.run.announce(RepeatedEpochOrder.repair(name, message, fix=fix))
         if restart:
@@ -158,12 +145,8 @@ class StreamRepair(Check):
         self._taps.keep_only(live)
         wrapped = [loaders.wrapped_sampler(loaders.sampler_of(loader)) for loader in live]
         record = {
-            "seeds": [
-                [s.seed if s.shuffle else None for s in chain.shard_samplers(a, run.world_size)] for a in live
-            ],
-            "permutes": [
-                place for place, sampler in enumerate(wrapped) if self._permutes(sampler, live[place])
-            ],
+            "seeds": [[s.seed if s.shuffle else None for s in chain.shard_samplers(a, run.world_size)] for a in live],
+            "permutes": [place for place, sampler in enumerate(wrapped) if self._permutes(sampler, live[place])],
             "generators": [_generator_digest(sampler) for sampler in wrapped],
             "states": randomness.digests(self._device),
             "seed": torch.initial_seed(),
@@ -191,9 +174,7 @@ class StreamRepair(Check):
                     continue
                 if not ranks.agree(seeds):
                     told["seeds"] = first["seeds"]
-                    yield OverlappingShards.repair(
-                        name, "Every rank's sampler now has rank 0's seed.", fix=ONE_SEED
-                    )
+                    yield OverlappingShards.repair(name, "Every rank's sampler now has rank 0's seed.", fix=ONE_SEED)
                 own = first["generators"][place] is not None
                 apart = (
                     not ranks.agree(r["generators"][place] for r in records)
@@ -208,7 +189,9 @@ class StreamRepair(Check):
                     )
         if self.repairs(SharedRandomness) and not self._separated and self.run.count == 0 and same_state[2]:
             told["separate"] = first["seed"]
-            message = "Each rank now has a reproducible random stream of its own. Samplers and splits keep the shared one."
+            message = (
+                "Each rank now has a reproducible random stream of its own. Samplers and splits keep the shared one."
+            )
             yield SharedRandomness.repair(
                 "training_step", message, fix="call torch.manual_seed(seed + rank) in on_train_start"
             )
@@ -229,13 +212,9 @@ class StreamRepair(Check):
                     generator.manual_seed(told["stream"] % 2**63)
         if "separate" in told:
             self._shared, self._separated = OtherStream(randomness.states(self._device), self._device), True
-            own = xxhash.xxh3_64_intdigest(
-                f"{told['separate']} {run.rank} {run.trainer.global_step}".encode()
-            )
+            own = xxhash.xxh3_64_intdigest(f"{told['separate']} {run.rank} {run.trainer.global_step}".encode())
             randomness.seed_all(own >> 1, self._device)
-        if run.count == 0 and any(
-            _has_drawn_early(loader) and not loaders.is_stream(loader) for loader in live
-        ):
+        if run.count == 0 and any(_has_drawn_early(loader) and not loaders.is_stream(loader) for loader in live):
             _restart(run.trainer)
 
     def _rejoin(self) -> None:

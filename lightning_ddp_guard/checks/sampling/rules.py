@@ -127,9 +127,7 @@ def repeated_order(
         loader,
         f"Epoch {epoch} began with the same samples, in the same order, as epoch {epoch - 1}.",
         ranks={ranks.label(where): f"repeated; the order comes from {culprit}"},
-        consequence=""
-        if severity == "info"
-        else "Every epoch has the same batches, and each rank the same shard.",
+        consequence="" if severity == "info" else "Every epoch has the same batches, and each rank the same shard.",
         fix=fix,
     )
 

@@ -24,19 +24,12 @@ class SameSplit(Check):
     def observe(self, point: str) -> list[Any] | None:
         trainer = self.run.trainer
         self._trained = []  # up to 8 MB each, and needed for one round
-        if (
-            self._done
-            or point not in (FIRST_BATCH, EVALUATION_END)
-            or not self.run.count
-            or trainer.overfit_batches
-        ):
+        if self._done or point not in (FIRST_BATCH, EVALUATION_END) or not self.run.count or trainer.overfit_batches:
             return None
         if not (validation := loaders.evaluation_loaders(trainer)):
             return None
         self._done = True
-        self._trained = [
-            found for loader in loaders.training_loaders(trainer) if (found := members_drawn_by(loader))
-        ]
+        self._trained = [found for loader in loaders.training_loaders(trainer) if (found := members_drawn_by(loader))]
         validated = [members_drawn_by(loader) for loader in validation]
         # Positions mean the same only in cuts of one dataset.
         usable = [m if m and self._trained and (m.by_content or m.named) else None for m in validated]

@@ -54,9 +54,7 @@ class Tracker:
         self._rest: list[tuple[int | None, Sample | None, int]] = []
         self._batches = 0
         self._length = len(loader) if loaders.has_length(loader) else None
-        size = (
-            len(loader.dataset) if not loaders.is_stream(loader) and loaders.has_length(loader.dataset) else 0
-        )
+        size = len(loader.dataset) if not loaders.is_stream(loader) and loaders.has_length(loader.dataset) else 0
         # A prime, since a power of two would fall in step with the sharding.
         self._stride = _prime_from(math.ceil(size / (self.budget * self._world_size)))
         self.order.begin()
@@ -96,10 +94,7 @@ class Tracker:
             self.order.add(digests, self.loader, self._epoch, by_index=False)
         if not padded and (indices is not None or with_contents):
             samples = samples if len(samples) == len(rows) or indices is None else [None] * len(rows)
-            entries = [
-                (indices[row] if indices else None, sample, self._batches)
-                for row, sample in zip(rows, samples)
-            ]
+            entries = [(indices[row] if indices else None, sample, self._batches) for row, sample in zip(rows, samples)]
             self._head += entries[:room]
             self._rest += entries[room:][: 2 * self.budget - len(self._rest)]
 
@@ -167,8 +162,7 @@ class Tracker:
             "size": len(loader.dataset),
             "share": share or (self._length * per_batch if self._length and per_batch else None),
             "injected": loaders.is_stock_shard(sampler) and sampler.num_replicas > 1,
-            "members": members
-            and members.summary() | {"named": members.named, "sample": members.sample(MIN_SENT)},
+            "members": members and members.summary() | {"named": members.named, "sample": members.sample(MIN_SENT)},
         }
         if (listed := loaders.wrapped_sampler_indices(sampler)) is not None:
             stride = _prime_from(math.ceil(len(listed) / self.budget))
@@ -183,9 +177,7 @@ class Tracker:
 
 
 def _as_indices(delivered: Any) -> list[int] | None:
-    delivered = (
-        delivered.tolist() if isinstance(delivered, Tensor) or hasattr(delivered, "__array__") else delivered
-    )
+    delivered = delivered.tolist() if isinstance(delivered, Tensor) or hasattr(delivered, "__array__") else delivered
     listed = delivered if isinstance(delivered, list | tuple) else [delivered]
     if listed and type(listed[0]) is int and type(listed[-1]) is int:
         return listed if isinstance(listed, list) else list(listed)

@@ -25,9 +25,7 @@ def height_of(curve: Curve) -> Height:
 
 def _grid(stop: int) -> list[int]:
     """Even, and also geometric, for short warm-ups."""
-    return sorted(
-        {0, *(stop * i // GRID for i in range(GRID + 1)), *(int(stop ** (i / GRID)) for i in range(GRID))}
-    )
+    return sorted({0, *(stop * i // GRID for i in range(GRID + 1)), *(int(stop ** (i / GRID)) for i in range(GRID))})
 
 
 def peak_step(height: Height, run_length: int) -> int | None:
@@ -52,9 +50,7 @@ def decay_length(height: Height, horizon: int) -> int | None:
     top, floor = max(values), min(values[values.index(max(values)) :])
     near_floor = floor + 0.02 * (top - floor)
     first_top = next(index for index, value in enumerate(values) if value >= top - 0.02 * (top - floor))
-    low = next(
-        (step for step, value in zip(steps[first_top:], values[first_top:]) if value <= near_floor), None
-    )
+    low = next((step for step, value in zip(steps[first_top:], values[first_top:]) if value <= near_floor), None)
     if top == floor or low is None:
         return None
     # The bottom is the first step that the next one does not undercut.

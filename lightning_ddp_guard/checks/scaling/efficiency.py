@@ -25,9 +25,7 @@ class GradientNoise(Check):
 
     def attach(self) -> None:
         ignored = ddp.ignored_names(self.run.module)
-        self._reduced = [
-            p for n, p in self.run.module.named_parameters() if p.requires_grad and n not in ignored
-        ]
+        self._reduced = [p for n, p in self.run.module.named_parameters() if p.requires_grad and n not in ignored]
         self._local: list[Tensor] = []
         self._measured: tuple[Tensor, Tensor, Any] | None = None
         self._hooks = Patches()

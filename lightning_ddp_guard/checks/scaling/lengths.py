@@ -67,9 +67,7 @@ class RunLengths(Check):
             )
         steps = [getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs]
         self._first_steps = self._first_steps or steps
-        paced = run.module.automatic_optimization or (
-            point == BATCH and run.count >= BATCHES_TO_LEARN_THE_PACE
-        )
+        paced = run.module.automatic_optimization or (point == BATCH and run.count >= BATCHES_TO_LEARN_THE_PACE)
         if paced and "schedule" not in self._judged:
             self._judged.add("schedule")
             yield from self._judge_schedules([now - first for now, first in zip(steps, self._first_steps)])
@@ -92,9 +90,7 @@ class RunLengths(Check):
                 # A resumed run may have been given more epochs on purpose.
                 ratios = [*sizes, *(1 / size for size in sizes if run.resumed is None)]
                 if length and any(curves.is_about(length / steps, ratio) for ratio in ratios):
-                    yield rules.schedule_length(
-                        type(config.scheduler).__name__, length, round(steps), run.world_size
-                    )
+                    yield rules.schedule_length(type(config.scheduler).__name__, length, round(steps), run.world_size)
                 else:
                     yield Passed(ScheduleLengthMismatch)
 

@@ -39,9 +39,7 @@ class Peaks:
         groups = self.optimizer.param_groups
         starts = [float(group.get("initial_lr") or rate) for group, rate in zip(groups, now)]
         if resumed:  # a plateau scheduler may have lowered them since
-            starts = [max(pair) for pair in zip(starts, saved or self._configured)] + starts[
-                len(saved or now) :
-            ]
+            starts = [max(pair) for pair in zip(starts, saved or self._configured)] + starts[len(saved or now) :]
         self.planned, self._expected = starts, now
         timed = [config for config in self._configs() if not config.reduce_on_plateau]
         planned = self._top_of(timed[0]) if len(timed) == 1 else None
@@ -53,9 +51,7 @@ class Peaks:
         if (curve := schedulers.curve_of(config.scheduler)) is None:
             return None
         length = loops.planned_steps(self._trainer) if config.interval == "step" else self._trainer.max_epochs
-        top = curves.peak_step(
-            curves.height_of(curve), int(length) if 0 < (length or 0) < math.inf else ASSUMED_STEPS
-        )
+        top = curves.peak_step(curves.height_of(curve), int(length) if 0 < (length or 0) < math.inf else ASSUMED_STEPS)
         return None if top is None else curve(top)
 
     def has_moved(self) -> bool:

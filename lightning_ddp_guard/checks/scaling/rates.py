@@ -44,9 +44,7 @@ class ScaledRate(Check):
     def training_starts(self) -> None:
         trainer, saved = self.run.trainer, (self.run.resumed or {}).get("peak_rates", [])
         known = {id(peaks.optimizer): peaks for peaks in self._configured}
-        self._peaks = [
-            known.get(id(optimizer)) or Peaks(trainer, optimizer) for optimizer in trainer.optimizers
-        ]
+        self._peaks = [known.get(id(optimizer)) or Peaks(trainer, optimizer) for optimizer in trainer.optimizers]
         for index, peaks in enumerate(self._peaks):
             peaks.note_restored(saved[index] if index < len(saved) else None, self.run.resumed is not None)
         if self.settings and len(self.settings.rates) not in (1, len(self._peaks)):
@@ -82,9 +80,7 @@ class ScaledRate(Check):
 
     def _is_declared(self) -> bool:
         try:
-            sizes = [
-                loaders.declared_batch_size(loader) for loader in loaders.training_loaders(self.run.trainer)
-            ]
+            sizes = [loaders.declared_batch_size(loader) for loader in loaders.training_loaders(self.run.trainer)]
         except Unavailable:
             return False
         return sizes == self.run.batch_sizes
@@ -112,11 +108,7 @@ class ScaledRate(Check):
         # Readings of "the batch" that a recipe may have meant: one loader's, or one without idle steps.
         readings = {
             batch,
-            *(
-                size * w
-                for size in (*per_loader, sum(per_loader))
-                for w in {window, window if automatic else 1}
-            ),
+            *(size * w for size in (*per_loader, sum(per_loader)) for w in {window, window if automatic else 1}),
         }
         slack = 1.0 if all(record["steady"] for record in records) else 1.3
         verdicts = [self._compare(index, readings, slack) for index in range(len(self._peaks))]
@@ -125,19 +117,14 @@ class ScaledRate(Check):
             yield from self._repair(wrong, batch, told)
             return
         final = [
-            self._peaks[index].is_final(point == FIT_END)
-            or (verdicts[index] == "high" and point != FIRST_BATCH)
+            self._peaks[index].is_final(point == FIT_END) or (verdicts[index] == "high" and point != FIRST_BATCH)
             for index in wrong
         ]
         for index in wrong if all(final) else ():
             peaks, rate = self._peaks[index], self._reference_rate(index)
-            severity: Severity = (
-                "warning" if "fits" in verdicts and len(self.settings.rates) == 1 else "error"
-            )
+            severity: Severity = "warning" if "fits" in verdicts and len(self.settings.rates) == 1 else "error"
             peak, adaptive = self._nearest(index), is_adaptive(peaks.optimizer)
-            yield rules.unscaled_lr(
-                severity, f"optimizer {index}", peak, rate, batch, how, self.settings, adaptive
-            )
+            yield rules.unscaled_lr(severity, f"optimizer {index}", peak, rate, batch, how, self.settings, adaptive)
         if not wrong and point != FIRST_BATCH:
             yield Passed(UnscaledLr)
         settled = all(final) if wrong else all(peaks.is_final(False) for peaks in self._peaks)
@@ -151,9 +138,7 @@ class ScaledRate(Check):
     def _nearest(self, index: int) -> float:
         """The peak of the group that the reference is most likely about."""
         rate = self._reference_rate(index)
-        return min(
-            self._peaks[index].values, key=lambda peak: abs(math.log(peak / rate)) if peak > 0 else math.inf
-        )
+        return min(self._peaks[index].values, key=lambda peak: abs(math.log(peak / rate)) if peak > 0 else math.inf)
 
     def _compare(self, index: int, readings: set[float], slack: float) -> str:
         rate, values = self._reference_rate(index), self._peaks[index].values
@@ -162,15 +147,12 @@ class ScaledRate(Check):
             return "fits"
         return (
             "high"
-            if min(peak for peak in values if peak or not any(values)) / rate
-            > max(high for _, high in ranges)
+            if min(peak for peak in values if peak or not any(values)) / rate > max(high for _, high in ranges)
             else "low"
         )
 
     def _to_blame(self, verdicts: list[str]) -> list[int]:
-        off = [
-            i for i, v in enumerate(verdicts) if v != "fits" and self.considers(UnscaledLr, f"optimizer {i}")
-        ]
+        off = [i for i, v in enumerate(verdicts) if v != "fits" and self.considers(UnscaledLr, f"optimizer {i}")]
         if "fits" in verdicts and len(self.settings.rates) == 1:  # the others may have rates of their own
             return [i for i in off if math.isclose(self._nearest(i), self._reference_rate(i), rel_tol=1e-6)]
         return off
@@ -183,9 +165,7 @@ class ScaledRate(Check):
 
     def _repair(self, wrong: list[int], batch: float, told: dict[str, Any]) -> Judgement:
         # With one reference, the optimizer nearest to it sets the base, and the others keep their ratio to it.
-        anchor = min(
-            wrong, key=lambda index: abs(math.log(self._nearest(index) / self._reference_rate(index)))
-        )
+        anchor = min(wrong, key=lambda index: abs(math.log(self._nearest(index) / self._reference_rate(index))))
         factors = [1.0] * len(self._peaks)
         for index in wrong:
             base = index if len(self.settings.rates) > 1 else anchor

@@ -40,9 +40,7 @@ class Reference:
             try:
                 factor = rule(2.0)
             except TypeError as error:
-                raise ValueError(
-                    f"rule must take one argument, the ratio of the batches ({error})."
-                ) from None
+                raise ValueError(f"rule must take one argument, the ratio of the batches ({error}).") from None
             parsing.positive_number("rule(2.0)", factor)
         return cls(rates, parsing.positive_integer("reference_batch_size", batch_size), rule)
 

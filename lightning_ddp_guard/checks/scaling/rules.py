@@ -94,9 +94,7 @@ def unscaled_lr(
         subject,
         f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
         f" {reference.batch_size:,}, {reference.law(adaptive)} scaling gives {advised:.4g}.",
-        consequence=harm
-        if peak < advised
-        else "Steps are larger than the recipe's, and training may be unstable.",
+        consequence=harm if peak < advised else "Steps are larger than the recipe's, and training may be unstable.",
         fix=f"set the peak rate to {advised:.4g}" + (", with a warm-up" if advised > 4 * rate else ""),
     )
 
@@ -163,9 +161,7 @@ def wrong_world_size(running: int, devices: int, nodes: int) -> Finding:
 
 def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool) -> Finding:
     gain, low, high = found.gain, found.gain_low, found.gain_high
-    noise = [
-        f"{batch * value:,.0f}" if value < 1e6 else "unbounded" for value in found.noise_in_batches(world)
-    ]
+    noise = [f"{batch * value:,.0f}" if value < 1e6 else "unbounded" for value in found.noise_in_batches(world)]
     lowest, _, highest = found.noise_in_batches(world)
     verdict = (
         "still pays off"
