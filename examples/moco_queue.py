@@ -38,7 +38,7 @@ class MoCo(MomentumPair):
 
 def run(job):
     trainer = job.trainer()
-    model = MoCo(lr=0.1, gathered="queue" not in job.faults)
+    model = MoCo(lr=0.01, gathered="queue" not in job.faults)
     trainer.fit(model, DataLoader(TwoViews(), GLOBAL_BATCH // job.ranks, shuffle=True))
     return neighbour_accuracy(model.encoder)
 
