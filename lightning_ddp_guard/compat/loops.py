@@ -3,6 +3,7 @@
 import math
 import signal
 import traceback
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,11 @@ def is_tuner_exit(error: BaseException) -> bool:
 def runs_in_child(trainer: Any) -> bool:
     """Whether the ranks were spawned or forked, so that `on_exception` runs in the parent alone."""
     return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+def trainer_mark(trainer: Any) -> str:
+    """The same in every stage of one Trainer: its `state` is what comes back from spawned or forked ranks."""
+    return str(vars(trainer.state).setdefault("ddp_guard_mark", uuid.uuid4().hex[:12]))
 
 
 def is_child_failure(error: BaseException) -> bool:

@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 else:
 
     class Callback(*(namespace.Callback for namespace in NAMESPACES)):
-        """A callback that both Trainers accept."""
+        """A callback that both Trainers accept. Lightning 1.9 gives these two hooks one more argument."""
+
+        def on_before_optimizer_step(self, *args: Any, **kwargs: Any) -> None: ...
+
+        def on_predict_epoch_end(self, *args: Any, **kwargs: Any) -> None: ...
 
 
 def classes(path: str) -> Any:

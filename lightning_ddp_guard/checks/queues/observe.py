@@ -140,7 +140,7 @@ class SharedState(Check):
         held, overwritten = state.held_state(self.run.module), ddp.broadcasts_buffers(self.run.trainer)
         for name in queues:
             keys = [record["writes"][name]["rows"] for record in records]
-            yield rules.ungathered_queue(name, keys, overwritten and held[name].is_buffer, held[name].library)
+            yield rules.ungathered_queue(name, keys, overwritten and held[name].is_buffer, held[name].libraries)
         # A queue's pointer or labels are part of that one fault.
         owners = {name.rpartition(".")[0] for name in queues}
         drifting = [n for n in drifting if n.rpartition(".")[0] not in owners or held[n].tensor.is_floating_point()]

@@ -35,12 +35,12 @@ class RankLocalState(Rule, family=FAMILY):
     """
 
 
-def ungathered_queue(name: str, keys: list[int], overwritten: bool, library: str) -> Finding:
+def ungathered_queue(name: str, keys: list[int], overwritten: bool, libraries: set[str]) -> Finding:
     world = len(keys)
     fix = "enqueue lightning_ddp_guard.gather(keys); with lightly, pass gather_distributed=True"
-    if library == "lightly":
+    if "lightly" in libraries:
         fix = "pass gather_distributed=True to lightly's loss or memory bank"
-    elif library == "pl_bolts":
+    elif "pl_bolts" in libraries:
         fix = 'lightning-bolts gathers only under a DDPStrategy: use strategy="ddp_guard" or "ddp"'
     message = f"Each rank enqueued its own {plural(keys[0], 'key')}; the global batch has {sum(keys):,}."
     if not keys[0]:

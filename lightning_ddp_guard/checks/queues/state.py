@@ -18,15 +18,18 @@ MAX_ATTRIBUTE_BYTES = 256 << 20  # anything larger is data
 class Held:
     tensor: Tensor
     is_buffer: bool
-    library: str
+    owner: type[nn.Module]
+
+    @property
+    def libraries(self) -> set[str]:
+        return {cls.__module__.partition(".")[0] for cls in self.owner.__mro__}
 
 
 def held_state(model: nn.Module) -> dict[str, Held]:
     """Looked up afresh each time, since buffers may be made late or rebound."""
     found, ignored = {}, ddp.ignored_names(model)
     for prefix, module in model.named_modules():
-        library = type(module).__module__
-        if isinstance(module, NormWithStatistics | Metric) or library.startswith("torch.ao."):
+        if isinstance(module, NormWithStatistics | Metric) or type(module).__module__.startswith("torch.ao."):
             continue
         attributes = [
             (name, value)
@@ -37,7 +40,7 @@ def held_state(model: nn.Module) -> dict[str, Held]:
             for name, tensor in tensors:
                 name = f"{prefix}.{name}".lstrip(".")
                 if name not in ignored and _is_dense(tensor) and (is_buffer or tensor.nbytes <= MAX_ATTRIBUTE_BYTES):
-                    found[name] = Held(tensor, is_buffer, library.partition(".")[0])
+                    found[name] = Held(tensor, is_buffer, type(module))
     return found
 
 
