@@ -1,7 +1,7 @@
 """Lightning's `callbacks_factory` entry point, behind `DDP_GUARD=1`.
 
 Every Trainer in the environment loads this module, so it stands outside the package and imports
-nothing until the variable is set.
+nothing until the variable asks for the guard.
 """
 
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def callbacks() -> list[Any]:
-    if not os.environ.get("DDP_GUARD", "").strip():
+    if os.environ.get("DDP_GUARD", "").strip().lower() in ("", "0", "false", "no", "off"):
         return []
     from lightning_ddp_guard import DDPGuard
     from lightning_ddp_guard.core.options import switched_off

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from lightning_ddp_guard.checks import FAMILIES
 from lightning_ddp_guard.core.rule import RULES, rule_named
 from lightning_ddp_guard.parity import command as parity
-from lightning_ddp_guard.report import files, html, terminal
+from lightning_ddp_guard.report import files, html, rules_page, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
 
 
-def _rules(_: argparse.Namespace) -> int:
+def _rules(arguments: argparse.Namespace) -> int:
+    if arguments.markdown:
+        sys.stdout.write(rules_page.markdown())
+        return 0
     lines = []
-    for family in dict.fromkeys(rule.family for rule in RULES.values()):
+    for family in dict.fromkeys([*FAMILIES, *(rule.family for rule in RULES.values())]):
         lines.append(Text(family, "bold"))
         for rule in RULES.values():
             if rule.family == family:
@@ -61,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("parity", help="check that N ranks compute what one process would")
     parity.add_arguments(compare)
     compare.set_defaults(run=parity.run)
-    commands.add_parser("rules", help="list the rules").set_defaults(run=_rules)
+    rules = commands.add_parser("rules", help="list the rules")
+    rules.add_argument("--markdown", action="store_true", help="print the whole reference page")
+    rules.set_defaults(run=_rules)
     explain = commands.add_parser("explain", help="say what a rule measures and how to fix what it finds")
     explain.add_argument("rule", metavar="RULE")
     explain.set_defaults(run=_explain)
