@@ -51,8 +51,10 @@ def _report(arguments: argparse.Namespace) -> int:
     if arguments.html or arguments.output:
         target = arguments.output or f"{source.removesuffix('.json')}.html"
         try:
+            if files.same_file(source, target):
+                raise ValueError("that is the report itself")
             files.replace_file(target, html.render(report))
-        except OSError as error:
+        except (OSError, ValueError, ImportError) as error:
             terminal.show(terminal.remark(f"cannot write {target}: {error}."))
             return 2
         terminal.show(terminal.remark(f"wrote {target}"))
@@ -75,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("path", metavar="PATH", help="report.json, its folder, or the run's log folder")
     report.add_argument("--html", action="store_true", help="also write the HTML page beside the JSON")
     report.add_argument("-o", "--output", metavar="FILE", help="write the HTML page here")
-    report.add_argument("--fail-on", choices=["error", "warning"], default="error", help="what exits 1")
+    report.add_argument("--fail-on", type=str.lower, choices=["error", "warning"], default="error", help="what exits 1")
     report.set_defaults(run=_report)
     return parser
 

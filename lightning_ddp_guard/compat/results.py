@@ -107,7 +107,11 @@ def before_epoch_read(results: Any, patches: Patches, shield: Shield, act: Calla
             read(entry)
         return original(entry, on_step)
 
-    read = shield(lambda entry: entry._computed is None and entry.meta.on_epoch and act(Logged(entry)))
+    @shield
+    def read(entry: Any) -> None:
+        if entry._computed is None and entry.meta.on_epoch:
+            act(Logged(entry))
+
     patches.wrap(results, "_get_cache", wrapper)
 
 

@@ -4,15 +4,24 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from lightning_ddp_guard.core.rule import RULES
 from lightning_ddp_guard.core.text import suggest
 
 YES = ("1", "true", "yes", "on")
 NO = ("0", "false", "no", "off")
+_SEPARATOR = re.compile(r"[,;\n](?![^\[\]]*\])")  # but not inside a glob's brackets
+_DASHES = dict.fromkeys(range(0x2010, 0x2016), "-")  # what a word processor makes of a hyphen
 
 
 def _bare(value: object) -> str:
     # Variables read from an env file keep their quotes.
     return str(value).strip().strip("\"'").strip()
+
+
+def path(value: str) -> str:
+    """Without the quotes or line end that an env file leaves."""
+    text = value.strip()
+    return text[1:-1] if len(text) > 2 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
 def switch(value: object) -> bool | None:
@@ -59,11 +68,32 @@ def items(name: str, value: object) -> list[str]:
     if isinstance(value, str):
         text = _bare(value)
         text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        pieces = [_bare(piece) for piece in re.split(r"[,;\n]", text)]
-        # The glob of `rule:glob` may hold spaces, as in `stalled-rank:rank 0`.
-        return [word for piece in pieces for word in ([piece] if ":" in piece else piece.split())]
+        return [entry for piece in _SEPARATOR.split(text) for entry in _entries(_bare(piece))]
     if isinstance(value, Iterable) and not isinstance(value, dict):
         listed = list(value)
         if all(isinstance(entry, str) for entry in listed):
-            return [w for e in listed for w in ([e.strip()] if ":" in e else items(name, e))]
+            return [w for e in listed for w in (_entries(e) if _has_one_glob(e) else items(name, e))]
     raise ValueError(f"{name}={value!r} is not valid. It must be a string or a list of strings.")
+
+
+def _names_rule(word: str) -> bool:
+    return word.partition(":")[0].translate(_DASHES).lower().replace("_", "-") in RULES
+
+
+def _has_one_glob(entry: str) -> bool:
+    """In a list, the glob of `rule:glob` may hold commas too."""
+    head, colon, glob = entry.partition(":")
+    return bool(colon) and _names_rule(head.strip()) and not any(map(_names_rule, re.split(r"[,;\s]", glob)[1:]))
+
+
+def _entries(piece: str) -> list[str]:
+    """A glob may hold spaces, as in `stalled-rank:rank 0`, so it runs on to the next rule id."""
+    entries: list[str] = []
+    for space, word in re.findall(r"(\s*)(\S+)", piece):
+        in_glob = entries and ":" in entries[-1] and not _names_rule(word)
+        if in_glob or (entries and word.startswith(":")):
+            entries[-1] += space + word
+        else:
+            head, colon, glob = word.partition(":")
+            entries.append((head.translate(_DASHES) if _names_rule(head) else head) + colon + glob)
+    return entries

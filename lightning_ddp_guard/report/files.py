@@ -1,6 +1,7 @@
 """Reading and writing reports, on local disks and behind fsspec."""
 
 import json
+import posixpath
 import uuid
 from contextlib import suppress
 
@@ -14,6 +15,11 @@ HTML_NAME = "report.html"
 
 def inside(folder: str, name: str) -> str:
     return f"{folder.rstrip('/')}/{name}"
+
+
+def same_file(first: str, second: str) -> bool:
+    (one, one_path), (other, other_path) = url_to_fs(first), url_to_fs(second)
+    return bool(one.protocol == other.protocol and posixpath.normpath(one_path) == posixpath.normpath(other_path))
 
 
 def replace_file(url: str, text: str) -> None:
