@@ -74,6 +74,17 @@ def _span(low: int, high: int) -> str:
     return f"rank {low}" if low == high else f"ranks {low}-{high}"
 
 
+def _lines(value: Any) -> list[str]:
+    """A plain value of the report as a person would write it."""
+    if isinstance(value, list):
+        return [", ".join(" ".join(map(str, v)) if isinstance(v, list) else str(v) for v in value)]
+    return ["yes" if value else "no"] if isinstance(value, bool) else str(value).split("\n")
+
+
+def _rows(table: dict[str, Any]) -> dict[str, list[str]]:
+    return {key.replace("_", " "): _lines(value) for key, value in table.items() if value not in (None, "", [])}
+
+
 def render(report: Report) -> str:
     import jinja2  # not needed until a run ends
 
@@ -90,5 +101,5 @@ def render(report: Report) -> str:
         tally=f"{plural(report.world_size, 'rank')}; {tally(report)}",
         picture=_picture(report),
         place_of=place_of,
-        tables={name: table for name, table in tables.items() if isinstance(table, dict)},
+        tables={name: _rows(table) for name, table in tables.items() if isinstance(table, dict)},
     )
