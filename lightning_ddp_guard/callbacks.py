@@ -186,8 +186,5 @@ def _plan(guards: Sequence[_Guard]) -> Plan:
 
 def reraise_in_parent(strategy: Any, guard: _Guard, error: BaseException) -> None:
     """After spawn or fork, the parent gets the guard's error as itself, and not as a child's traceback."""
-    report = guard._handoff.read() if loops.is_child_failure(error) else None
-    if report is not None and (fatal := report.sections["run"].get("stopped_by")):
-        named = [tuple(entry) for entry in fatal]
-        stop = DDPGuardError(f for f in report.findings if (f.rule, f.subject) in named)
-        ending.raise_after_teardown(strategy, stop)
+    if loops.is_child_failure(error) and (fatal := guard._handoff.take_stop()):
+        ending.raise_after_teardown(strategy, DDPGuardError(fatal))

@@ -10,8 +10,9 @@ from lightning_ddp_guard.compat import process_group
 from lightning_ddp_guard.compat.patches import Unavailable
 from lightning_ddp_guard.core.finding import DDPGuardError, Finding
 from lightning_ddp_guard.core.text import shorten
-from lightning_ddp_guard.runtime.check import BATCH, Ask, Check, Judgement, Passed, Skipped, Tell
+from lightning_ddp_guard.runtime.check import BATCH, Alarm, Ask, Check, Judgement, Passed, Skipped, Tell
 from lightning_ddp_guard.runtime.ledger import Ledger, stamped
+from lightning_ddp_guard.runtime.pulse import Pulse
 from lightning_ddp_guard.runtime.run import Run
 from lightning_ddp_guard.runtime.team import Alone, GuardTimeout, Team
 
@@ -58,6 +59,14 @@ class Auditor:
             except Exception as error:
                 self._contain(check, error)
         return None
+
+    def triage(self, check: Check, pulses: dict[int, Pulse]) -> list[Alarm]:
+        """On the watchdog's thread, so outside the meter."""
+        try:
+            return list(check.triage(pulses))
+        except Exception as error:
+            self._contain(check, error)
+            return []
 
     def _contain(self, check: Check, error: Exception) -> None:
         if isinstance(error, DDPGuardError | GuardTimeout) or process_group.is_broken_connection(error):

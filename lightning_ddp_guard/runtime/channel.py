@@ -24,6 +24,12 @@ def until(seconds: float) -> GiveUp:
     return lambda: time.monotonic() > deadline
 
 
+def _after_grace(give_up: GiveUp) -> GiveUp:
+    """A request that is under way gets a moment to finish."""
+    grace_over = until(1)
+    return lambda: grace_over() and give_up()
+
+
 class Channel:
     """Rounds are named, not numbered, so a round that one rank misses does not shift the later ones."""
 
@@ -91,12 +97,13 @@ class Channel:
 
     def poll(self, request: Callable[[Any], Any], give_up: GiveUp) -> Any:
         """Ask until the answer is true. Pauses grow with the wait, so a long one costs the store little."""
-        start = time.perf_counter()
+        start, last_look = time.perf_counter(), False
         shortest = 2e-5 * (1 if self.rank == 0 else self.world_size)
         try:
-            while not (answer := self.line.ask(request, give_up)):
-                if give_up():
+            while not (answer := self.line.ask(request, _after_grace(give_up))):
+                if last_look:
                     raise GaveUp
+                last_look = give_up()  # the reason to give up may be that rank 0 has answered and left
                 time.sleep(min(max(shortest, (time.perf_counter() - start) / 8), max(0.05, shortest)))
             return answer
         finally:

@@ -4,8 +4,7 @@ import json
 import threading
 import time
 import uuid
-from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 from lightning_ddp_guard.compat import process_group
 from lightning_ddp_guard.runtime.channel import encode, until
@@ -52,8 +51,8 @@ class Heartbeat:
         self._note_progress()
         self._beats += 1
         fields = {"beat": self._beats, "idle": round(self._idle, 2), "process": this_process()}
-        self.own = cast(Pulse, asdict(self.position) | fields | self._whereabouts | self.extras)
-        text = encode(self.own)
+        text = encode({**vars(self.position), **fields, **self._whereabouts, **self.extras})
+        self.own = json.loads(text)  # as the others see it
         self._ask(lambda store: store.set(pulse_key(self.rank), text))
 
     def _note_progress(self) -> None:

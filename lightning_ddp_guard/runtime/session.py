@@ -1,6 +1,5 @@
 """One stage under the guard, from `setup` to `teardown` or to an exception."""
 
-import os
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -53,7 +52,7 @@ class Session:
 
     def _report_so_far(self) -> Report:
         """One report covers every stage of a Trainer. Child processes find the earlier stages in the handoff."""
-        launch = os.environ.get("MASTER_PORT") if self._in_child else None
+        launch = loops.trainer_mark(self.trainer) if self._in_child else None
         report = getattr(self.trainer, REPORT_ATTRIBUTE, None)
         if report is None and self._in_child and (earlier := self.plan.handoffs[0].read()):
             report = earlier if earlier.sections["run"].get("launch") == launch else None
@@ -119,7 +118,7 @@ class Session:
         """On the watchdog's thread."""
         findings, fatal = [], []
         for check in list(self.auditor.checks.values()):
-            for alarm in check.triage(pulses):
+            for alarm in self.auditor.triage(check, pulses):
                 finding = stamped(alarm.finding, self.trainer, self.run.stage)
                 if not check.options.ignores(finding.rule, finding.subject):
                     findings.append(finding)

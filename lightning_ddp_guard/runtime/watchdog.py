@@ -68,6 +68,8 @@ class Watchdog:
                     self._end_process()
         except Exception as error:
             self.broken_up = True
+            reason = f"{type(error).__name__} in the watchdog of rank {self.heartbeat.rank}"
+            self.ledger.enter((), [(rule, "crashed", reason) for rule in ("collective-mismatch", "stalled-rank")])
             terminal.show(terminal.remark(f"the watchdog crashed ({error!r}); checks are off. The job goes on."))
         self._leave()
 
@@ -115,7 +117,8 @@ class Watchdog:
         if self.fatal or leader.get("gone"):
             self.broken_up = True
             self.explained.set()
-            self._leave()
+            if not self.heartbeat.position.round:  # else the main thread has a verdict to fetch first
+                self._leave()
         elif leader.get("silent", 0) >= self.heartbeat.patience or self.heartbeat.store_lost:
             self._stand_in(pulses)
 

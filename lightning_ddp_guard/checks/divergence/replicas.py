@@ -189,9 +189,9 @@ def _measure_gap(name: str, pair: list[int], size: int) -> Generator[Ask, Any, s
         ours, theirs = (answers[rank] for rank in pair)
         if stop - start <= MAX_VALUES:
             gaps = [abs(a - b) for a, b in zip(ours, theirs) if repr(a) != repr(b)]
-            scope = "" if stop - start == size else " in the first block that differs"
+            scope = "The first" if stop - start == size else "One block of the first"
             largest = max(gaps, key=lambda gap: math.inf if math.isnan(gap) else gap, default=0)
-            return f"In the first, {len(gaps):,} of {len(ours):,} values{scope} are off, by up to {largest:.3g}."
+            return f"{scope} differs in {len(gaps):,} of its {len(ours):,} values, by up to {largest:.3g}."
         block = next((i for i, (a, b) in enumerate(zip(ours[1], theirs[1])) if a != b), 0)
         start, stop = start + block * ours[0], min(stop, start + (block + 1) * ours[0])
     return ""

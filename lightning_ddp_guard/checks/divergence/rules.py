@@ -90,10 +90,9 @@ def spread(values: Mapping[int, Any], digests: Sequence[str]) -> list[Any]:
 def diverged_weights(names: list[str], digests: Sequence[str], gap: str, equal_at: str) -> Finding:
     odd = ranks.odd_ranks(digests)
     if len(odd) == len(digests):
-        versions = list(ranks.groups(digests))
         where, lines = (
             "between ranks, with no majority",
-            [f"version {versions.index(d) + 1}" for d in digests],
+            [f"weights with digest {d[:8]}" for d in digests],
         )
     else:
         strays = set(odd)
@@ -128,12 +127,11 @@ def unsynced_gradients(names: list[str], origin: str, digests: Sequence[str]) ->
             " outside no_sync; change gradients only in ways that are the same on every rank",
         ),
     }[origin]
-    kinds = list(ranks.groups(digests))
     return UnsyncedGradients.finding(
         "error",
         names[0],
         f"{plural(len(names), 'tensor')} stepped on rank-local gradients: {first_few(names)}. {cause}",
-        ranks=ranks.evidence([f"its own result, version {kinds.index(d) + 1}" for d in digests[:64]]),
+        ranks=ranks.evidence([f"weights with digest {digest[:8]}" for digest in digests]),
         consequence="Each rank trains its own copy on its own share of the data.",
         fix=fix,
         explains=(DivergedWeights.id, DivergedOptimizer.id),

@@ -86,16 +86,19 @@ def spread(values: Sequence[float]) -> float:
     return 2 * sum(abs(value - mean) for value in values) / len(values) / abs(mean) if mean else 0.0
 
 
-def uneven_loss_weight(severity: Severity, gap: float, counts: Sequence[Sequence[float]]) -> Finding:
+def uneven_loss_weight(severity: Severity, gap: float, counts: Sequence[Sequence[float]], manual: bool) -> Finding:
     across = "Ranks" if not ranks.agree(counts) else "Micro-batches"
     window = "; under accumulation, give it the mean count of the window" if len(counts[0]) > 1 else ""
+    fix = f'return lightning_ddp_guard.global_mean(summed_loss, target_count), with reduction="sum"{window}'
+    if manual:  # a collective in each pass would hang where ranks run unequal numbers of them
+        fix = "divide each pass's summed loss by lightning_ddp_guard.gather(count).float().mean(), taken once a step"
     return UnevenLossWeight.finding(
         severity,
         "loss",
         f"{across} average their loss over different numbers of targets; the counts are {gap:.0%} apart.",
         ranks=ranks.evidence([", ".join(f"{count:,.6g}" for count in own) + " targets" for own in counts]),
         consequence="A target weighs more where there are few, so the gradient is not the global batch's.",
-        fix=f'return lightning_ddp_guard.global_mean(summed_loss, target_count), with reduction="sum"{window}',
+        fix=fix,
     )
 
 

@@ -126,6 +126,6 @@ class EvenLossWeight(Check):
         if not counts or gap < 1e-4:
             yield Passed(UnevenLossWeight)
         elif gap < WARNING_GAP or not whole:
-            yield rules.uneven_loss_weight("info", gap, counts)
+            yield rules.uneven_loss_weight("info", gap, counts, not self.run.module.automatic_optimization)
         elif len(self._gaps) >= STEPS_BEFORE_WARNING or point == FIT_END:
-            yield rules.uneven_loss_weight("warning", gap, counts)
+            yield rules.uneven_loss_weight("warning", gap, counts, not self.run.module.automatic_optimization)

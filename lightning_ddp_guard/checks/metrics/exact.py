@@ -36,8 +36,8 @@ class ExactEvaluation:
         self._taps = loaders.LoaderPatches(run.patches)
         self._this_evaluation = Patches()
         run.patches.defer(self._this_evaluation.undo)
-        loaders.before_evaluation_iterators(run.trainer, run.patches, run.shielded(check, self._plan))
         loaders.after_evaluation_batches(run.trainer, run.patches, self._finish)
+        loaders.before_evaluation_iterators(run.trainer, run.patches, run.shielded(check, self._plan))
 
     def _plan(self) -> None:
         trainer, world = self._run.trainer, self._run.world_size

@@ -1,6 +1,7 @@
 """Combines the ranks' logged values by name, so that no order and no missing key can hang it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import torch
@@ -14,6 +15,7 @@ from lightning_ddp_guard.checks.metrics.rules import (
     UnsyncedMonitor,
 )
 from lightning_ddp_guard.compat import ddp, results
+from lightning_ddp_guard.compat.patches import Unavailable
 from lightning_ddp_guard.compat.results import Logged
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.runtime.check import Check, Judgement, Tell
@@ -39,7 +41,9 @@ class MetricRepair(Check):
         self._items: dict[str, Logged] = {}
         self._changed = False
         trims = self.repairs(PaddedEvaluation) and not ddp.why_data_is_shared(run.trainer)
-        self._exact = ExactEvaluation(self) if trims else None
+        self._exact = None
+        with suppress(Unavailable):  # the other repairs work without it
+            self._exact = ExactEvaluation(self) if trims else None
         results.around_final_reads(run.trainer, run.patches, self._final_read)
         if run.stage == "fit":
             results.before_monitors_act(run.trainer, run.patches, run.shielded(self, self._settle))

@@ -6,13 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.checks.scaling import noise, rules
 from lightning_ddp_guard.checks.scaling.reference import is_adaptive
 from lightning_ddp_guard.checks.scaling.rules import ScalingEfficiency
 from lightning_ddp_guard.compat import ddp, loops
 from lightning_ddp_guard.compat.patches import Patches, Unavailable
+from lightning_ddp_guard.compat.process_group import Collective, tap_collectives
 from lightning_ddp_guard.runtime.check import BATCH, Check, Judgement, Skipped
 
 KEPT_STEPS = 32
@@ -39,9 +41,16 @@ class GradientNoise(Check):
             raise Unavailable("it needs exactly one optimizer")
         if ddp.uses_local_sgd(trainer) or ddp.has_comm_hook(trainer):
             raise Unavailable("gradients are not plainly averaged")
+        if any(isinstance(m, nn.SyncBatchNorm | SyncBatchNorm) for m in self.run.module.modules()):
+            raise Unavailable("synchronised BatchNorm couples the ranks' gradients")
 
     def watch(self, patches: Patches) -> None:
         patches.defer(self._hooks.undo)
+        tap_collectives(patches, self.run.shielded(self, self._note_collective))
+
+    def _note_collective(self, call: Collective) -> None:
+        if self.run.position.place == "backward" and call.given.numel() > 1:
+            raise Unavailable("a collective in the backward pass couples the ranks' gradients")
 
     def before_backward(self, loss: Tensor) -> None:
         run = self.run

@@ -1,3 +1,5 @@
+import math
+
 from lightning_ddp_guard.checks.scaling.noise import MIN_SAMPLES, Estimate
 from lightning_ddp_guard.checks.scaling.reference import Reference
 from lightning_ddp_guard.core.finding import Finding, Severity
@@ -59,7 +61,8 @@ class ScalingEfficiency(Rule, family=FAMILY):
     noise scale, a larger batch mostly costs epochs.
 
     The latest 32 audited steps are used, with a 95% jackknife interval; under 6 it says "too few samples". The
-    noise scale grows as a model trains. It needs one optimizer, and one synced backward pass a step.
+    noise scale grows as a model trains. It needs one optimizer, one synced backward pass a step, and
+    ranks whose gradients are independent, which synchronised BatchNorm and gathered features are not.
 
     To match one device: multiply its rate by the gain (by the root for adaptive optimizers, where the theory
     is looser), and its epochs by N over the gain.
@@ -160,21 +163,19 @@ def wrong_world_size(running: int, devices: int, nodes: int) -> Finding:
 
 
 def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool) -> Finding:
-    gain, low, high = found.gain, found.gain_low, found.gain_high
-    noise = [f"{batch * value:,.0f}" if value < 1e6 else "unbounded" for value in found.noise_in_batches(world)]
-    lowest, _, highest = found.noise_in_batches(world)
-    verdict = (
-        "still pays off"
-        if lowest > world
-        else "is past the point of paying off"
-        if highest < world
-        else "is near the point where more stops paying off"
-    )
+    gain = found.gain
+    lowest, scale, highest = (batch * value for value in found.noise_in_batches(world))
+    noise = f"{scale:,.0f} samples ({lowest:,.0f} to {highest:,.0f})"
+    if math.isinf(highest):
+        noise = f"at least {lowest:,.0f} samples" if math.isfinite(lowest) else "too large to measure at this batch"
+    verdict = "still pays off" if lowest > batch * world else "is near the point where more stops paying off"
+    if highest < batch * world:
+        verdict = "is past the point of paying off"
     return ScalingEfficiency.finding(
         "info",
         "gradient noise",
-        f"A step on {world} ranks is worth {gain:.2f} one-device steps (95%: {low:.2f} to {high:.2f}, from"
-        f" {found.samples} audited steps). The gradient noise scale is {noise[1]} samples ({noise[0]} to {noise[2]}).",
+        f"A step on {world} ranks is worth {gain:.2f} one-device steps (95%: {found.gain_low:.2f} to"
+        f" {found.gain_high:.2f}, from {found.samples} audited steps). The gradient noise scale is {noise}.",
         consequence=f"The global batch of {batch * world:,} {verdict}.",
         fix=f"to match one device, use {gain ** (0.5 if adaptive else 1):.2f} times its rate and"
         f" {world / gain:.2f} times its epochs",

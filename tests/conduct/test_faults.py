@@ -1,0 +1,233 @@
+"""Whatever goes wrong around it, the guard leaves the job to end or go on as it would have."""
+
+import errno
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import lightning.pytorch as pl
+import psutil
+import pytest
+import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
+from support.faults import At, forever
+from support.jobs import Classifier, Validating, fit, held_out, make_trainer, shuffled, trained
+from support.ranks import join_group, rank
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+import lightning_ddp_guard as guard
+from lightning_ddp_guard.checks.divergence.replicas import SameReplicas
+from lightning_ddp_guard.checks.loss.finite import FiniteLoss
+from lightning_ddp_guard.compat.patches import _Wrapped
+from lightning_ddp_guard.runtime.channel import Channel
+from lightning_ddp_guard.runtime.heartbeat import pulse_key
+
+
+def leftovers(trainer, *others):
+    loop = trainer.fit_loop.epoch_loop
+    owners = [trainer, trainer.strategy, trainer.fit_loop, loop, loop.val_loop, loop._results, trainer.test_loop]
+    owners += [trainer._logger_connector, trainer._data_connector, *trainer.callbacks, *others]
+    modules = list(trainer.lightning_module.modules())
+    return [
+        *(name for owner in owners for name, value in vars(owner).items() if isinstance(value, _Wrapped)),
+        *(thread.name for thread in threading.enumerate() if "ddp-guard" in thread.name),
+        *(c for c in trainer.callbacks if type(c).__module__.startswith("lightning_ddp_guard.runtime")),
+        *(hook for module in modules for hook in module._forward_pre_hooks),
+        *(hook for p in modules[0].parameters() for hook in p._post_accumulate_grad_hooks or ()),
+        *_global_optimizer_post_hooks,
+        *_global_optimizer_pre_hooks,
+        *(name for name in ("allgather", "allreduce") if hasattr(getattr(dist.ProcessGroup, name), "__code__")),
+        *psutil.Process().children(),
+    ]
+
+
+def tidy_fit(**options):
+    """Fit, and however that ends, fail if anything of the guard's is left."""
+    trainer, model = make_trainer(**options), Validating(nn.BatchNorm1d(12))
+    try:
+        trainer.fit(model, shuffled(192, 16), held_out())
+    finally:
+        assert leftovers(trainer) == []
+    return model.weights()
+
+
+def break_method(cls, name, culprit):
+    if rank() == culprit:
+        setattr(cls, name, lambda *_: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("cls", "method", "culprit"),
+    [(SameReplicas, "observe", 1), (SameReplicas, "judge", 0), (FiniteLoss, "before_backward", 1)],
+)
+def test_a_check_that_crashes_on_one_rank(launch, cls, method, culprit):
+    run = launch(lambda: break_method(cls, method, culprit) or tidy_fit(), crashes=True).quiet()
+    assert run.status(cls.rules[0].id) == "crashed" and run.status("stalled-rank") == "passed"
+    assert run.logs[0].count("a check crashed") == 1
+    assert run.results == launch(lambda: tidy_fit(stock=True)).results
+
+
+@pytest.mark.parametrize("bare", [0, 1])
+def test_a_rank_without_the_guard(launch, bare):
+    run = launch(lambda: tidy_fit(stock=rank() == bare), ranks=3).finished()
+    assert f"the guard is not on rank {bare}" in "".join(run.logs)
+    assert {check["status"] for check in run.report["checks"].values()} == {"skipped"}
+
+
+def test_ranks_with_different_options(launch):
+    options = [{"every_n_steps": 3}, {"every_n_steps": 5, "fix": True, "ignore": "diverged-weights"}]
+    run = launch(lambda: tidy_fit(guarded=options[rank()])).quiet()
+    assert "other options on rank 1" in run.logs[0] and run.status("diverged-weights") == "passed"
+
+
+def test_ranks_with_different_callbacks(launch):
+    run = launch(lambda: tidy_fit(stock=True, callbacks=[(guard.DDPGuard, guard.DivergenceGuard)[rank()]()])).quiet()
+    assert run.status("diverged-weights") == "passed" and run.status("duplicated-data") == "skipped"
+
+
+def signalled(number, culprit, step):
+    return [At("on_train_batch_end", culprit, step, lambda: os.kill(os.getpid(), number))]
+
+
+@pytest.mark.parametrize(("number", "culprit"), [(signal.SIGINT, None), (signal.SIGINT, 1), (signal.SIGTERM, None)])
+@pytest.mark.parametrize("step", [3, 4], ids=["between audits", "before an audit"])
+def test_signals_end_the_job_as_on_stock_lightning(launch, number, culprit, step):
+    def job(stock):
+        return tidy_fit(callbacks=signalled(number, culprit, step), stock=stock)
+
+    run = launch(lambda: job(False))
+    assert run.errors == launch(lambda: job(True)).errors and all(run.errors) and "AssertionError" not in run.errors
+    assert run.findings(least="warning") == []
+
+
+def test_ctrl_c_reaches_a_rank_that_waits_in_the_guard(launch):
+    def interrupt_the_waiter():
+        waiter = int(open("pid").read())  # noqa: SIM115
+        time.sleep(0.5)
+        os.kill(waiter, signal.SIGINT)
+        forever()
+
+    def job():
+        if rank() == 0:
+            with open("pid", "w") as file:
+                file.write(str(os.getpid()))
+        tidy_fit(callbacks=[At("on_train_batch_end", 1, 4, interrupt_the_waiter)])
+
+    assert launch(job, frozen=[1]).errors[0] == "SystemExit"
+
+
+def test_a_wait_in_the_guard_ends_with_the_process_groups_timeout(launch):
+    stall = At("on_train_batch_end", 1, 4, forever)
+    run = launch(lambda: tidy_fit(callbacks=[stall], guarded={"timeout": timedelta(seconds=4)}), frozen=[1])
+    assert run.errors[0] == "GuardTimeout" and run.finding("stalled-rank")["subject"] == "rank 1"
+
+
+def test_a_barrier_that_ranks_meet_in_different_hooks(launch):
+    class Model(Classifier):
+        def on_train_epoch_end(self):
+            if rank() == 1:
+                dist.barrier()
+
+        def on_train_epoch_start(self):
+            if rank() == 0 and self.current_epoch:
+                dist.barrier()
+
+        def on_train_end(self):
+            if rank() == 0:
+                dist.barrier()
+
+    run = launch(lambda: trained(Model(), guarded={"hang_timeout": 1.5})).quiet()
+    assert run.results == launch(lambda: trained(Model(), stock=True)).finished().results
+
+
+def test_keys_of_an_earlier_attempt_are_harmless(launch):
+    def job():
+        join_group()
+        store = dist.distributed_c10d._get_default_store()
+        stale = '{"run": "old", "beat": 7, "gone": true, "notices": [{"lost": true}], "error": {"type": "OSError"}}'
+        store.set(pulse_key(rank()), stale)
+        store.set("ddp_guard/old/batch/1/1/verdict", "null")
+        return tidy_fit()
+
+    assert launch(job).quiet().status("stalled-rank") == "passed"
+
+
+def test_a_full_disk_costs_one_warning(launch):
+    def job():
+        def no_space(*_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        LocalFileSystem.pipe_file = no_space
+        return tidy_fit()
+
+    run = launch(job).finished()
+    assert run.logs[0].count("No space left") == 1 and list((run.folder / "report").iterdir()) == []
+
+
+def test_fit_test_and_fit_again_leave_nothing_behind(launch):
+    def job():
+        trainer, model, loader = make_trainer({"fix": True}), Validating(nn.BatchNorm1d(12)), held_out(21)
+        trainer.fit(model, shuffled(), loader)
+        store = dist.distributed_c10d._get_default_store()
+        dist.barrier()
+        keys = store.num_keys()
+        dist.barrier()
+        trainer.test(model, loader)
+        trainer.fit_loop.max_epochs = 12
+        trainer.fit(model, shuffled(), loader)
+        dist.barrier()
+        grown = store.num_keys() - keys
+        dist.barrier()
+        return leftovers(trainer, loader), grown
+
+    run = launch(job).quiet()
+    assert run.results == [([], 0)] * 2 and run.report["run"]["stages"] == ["fit", "test", "fit"]
+
+
+def test_a_stopped_job_leaves_nothing_behind_and_can_go_on(launch):
+    def job():
+        with pytest.raises(guard.DDPGuardError) as caught:
+            tidy_fit(callbacks=[guard.SyncBatchNormGuard(require=True)])
+        tidy_fit()
+        return [finding.rule for finding in caught.value.findings]
+
+    assert launch(job).finished().results == [["unsynced-batchnorm"]] * 2
+
+
+def test_no_traffic_between_audits(launch):
+    def job():
+        rounds, exchange = [], Channel.exchange
+        Channel.exchange = lambda self, name, *rest: rounds.append(name) or exchange(self, name, *rest)
+        fit(Classifier(), shuffled(16 * 45), max_epochs=1, guarded={"every_n_steps": 20})
+        return [int(name.split("/")[1]) for name in rounds if name.startswith("batch")], len(rounds)
+
+    for audited, rounds in launch(job).quiet().results:
+        assert audited == [1, 2, 4, 8, 16, 20, 40] and rounds <= len(audited) + 7
+
+
+def test_the_variable_turns_everything_off(launch):
+    run = launch(lambda: trained(Classifier(lr=0.1 + rank())), env={"DDP_GUARD": "0"}).finished()
+    assert run.report is None and "ddp-guard" not in run.logs[0]
+
+
+def test_a_named_callback_replaces_its_familys_defaults(launch):
+    def job():
+        callbacks = [guard.DDPGuard(), guard.DivergenceGuard(fail_on="never")]
+        fit(Classifier(lr=0.1 + rank()), callbacks=callbacks)
+        return [finding.rule for finding in callbacks[0].findings if finding.severity == "error"]
+
+    run = launch(job).finished()
+    assert run.results == [["diverged-optimizer", "diverged-weights"]] * 2 and run.logs[0].count("global batch") == 1
+
+
+def test_checks_that_need_replicas_are_skipped_on_other_strategies(launch):
+    class Sharded(pl.strategies.DDPStrategy):
+        def setup_environment(self):
+            super().setup_environment()
+            self._ddp_kwargs["process_group"] = dist.group.WORLD
+
+    run = launch(lambda: trained(Classifier(lr=0.1 + rank()), strategy=Sharded(), callbacks=[guard.DDPGuard()])).quiet()
+    assert "not full replicas" in run.report["checks"]["diverged-weights"]["reason"]

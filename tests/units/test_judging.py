@@ -1,0 +1,140 @@
+"""The pure parts: schedules, statistics, diagnoses and limits, without processes."""
+
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.optim import lr_scheduler
+
+from lightning_ddp_guard.checks.divergence.rules import diverged_weights
+from lightning_ddp_guard.checks.hangs.rules import diagnose
+from lightning_ddp_guard.checks.sampling.overlap import CHANCE, chance_if_honest, pairs_of
+from lightning_ddp_guard.checks.scaling import curves, noise
+from lightning_ddp_guard.compat.schedulers import curve_of
+from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.report import terminal
+from lightning_ddp_guard.report.document import Report
+from lightning_ddp_guard.runtime.schedule import Schedule
+
+
+def audited(interval, batches, window=1):
+    schedule = Schedule(interval)
+    return [n for n in range(1, batches + 1) if schedule.plan(n, -n % window)[1]]
+
+
+def test_audits_double_and_then_keep_the_interval():
+    assert audited(None, 320) == [1, 2, 4, 8, 16, 32, 64, 100, 200, 300]
+    assert audited(1, 4) == [1, 2, 3, 4]
+    assert audited(10, 31, window=3) == [1, 3, 6, 9, 12, 21, 30]
+
+
+def test_only_the_default_interval_stretches():
+    assert Schedule(None).fitting_interval(audit_seconds=0.04, batch_seconds=0.05) == 100
+    assert Schedule(None).fitting_interval(audit_seconds=0.2, batch_seconds=0.05) == 800
+    assert Schedule(100).fitting_interval(audit_seconds=0.2, batch_seconds=0.05) == 100
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=300))
+def test_evidence_is_bounded_and_odd_ranks_are_a_minority(values):
+    assert len(ranks.evidence([str(value * index % 11) for index, value in enumerate(values)])) <= ranks.MAX_GROUPS
+    odd = ranks.odd_ranks(values)
+    rest = [value for rank, value in enumerate(values) if rank not in odd]
+    assert len(set(rest)) <= 1 and all(values.count(values[rank]) < len(rest) for rank in odd if rest)
+
+
+def test_ten_thousand_tensors_on_a_thousand_ranks_fit_one_screen():
+    names, digests = [f"layers.{n}.weight" for n in range(10_000)], [f"{n % 300:016x}" for n in range(1024)]
+    lines = terminal.finding_text(diverged_weights(names, digests, "", "")).plain.splitlines()
+    assert sum(math.ceil((len(line) or 1) / 100) for line in lines) <= 24
+
+
+def test_a_rule_keeps_ten_findings_and_the_gravest_for_a_subject():
+    report = Report(2)
+    for number in range(50):
+        report.add(Finding("unsynced-metric", "warning", f"key{number}", "differs"))
+    assert report.add(Finding("unsynced-metric", "info", "key0", "differs")) is None
+    assert report.add(Finding("unsynced-metric", "error", "key0", "differs"))
+    assert report.severity_counts() == {"warning": 9, "error": 1}
+
+
+def dealt(seed, world, duplicates, overlapping):
+    contents = [index // 2 if index < duplicates else index for index in range(512)]
+    orders = [random.Random(seed * 64 + rank * overlapping).sample(contents, 512) for rank in range(world)]
+    return pairs_of([order[rank::world] for rank, order in enumerate(orders)])
+
+
+@pytest.mark.parametrize(("world", "duplicates"), [(2, 20), (2, 512), (4, 200), (8, 512)])
+def test_honest_duplicates_alarm_no_more_often_than_worked_out(world, duplicates):
+    chances = [chance_if_honest([dealt(seed, world, duplicates, False)]) for seed in range(300)]
+    assert sum(chance < 0.05 for chance in chances) <= 0.08 * len(chances) and min(chances) > 1000 * CHANCE
+    assert chance_if_honest([dealt(0, world, 0, True)]) < CHANCE
+
+
+def test_the_interval_of_the_gain_covers_the_truth():
+    draws, covered = torch.Generator().manual_seed(0), 0
+    for _ in range(200):
+        gradients = 0.3 + torch.randn(12, 4, 50, generator=draws)
+        norms = zip(gradients.square().sum(2).mean(1).tolist(), gradients.mean(1).square().sum(1).tolist())
+        found = noise.estimate(list(norms), 4)
+        covered += found.gain_low <= (0.09 + 1) / (0.09 + 1 / 4) <= found.gain_high
+    assert 180 <= covered < 200
+
+
+def height(make):
+    curve = curve_of(make(torch.optim.SGD([torch.zeros(1)], lr=1.0)))
+    return curve and curves.height_of(curve)
+
+
+@pytest.mark.parametrize(
+    ("make", "length"),
+    [
+        (lambda o: lr_scheduler.CosineAnnealingLR(o, 80_000), 80_000),
+        (lambda o: lr_scheduler.PolynomialLR(o, 700, power=2), 700),
+        (lambda o: lr_scheduler.LambdaLR(o, lambda s: min(s / 50, 1 - s / 9000)), 9000),
+        (lambda o: lr_scheduler.StepLR(o, 300), None),
+        (lambda o: lr_scheduler.MultiStepLR(o, [5000]), None),
+        (lambda o: lr_scheduler.ExponentialLR(o, 0.999), None),
+        (lambda o: lr_scheduler.CyclicLR(o, 0.1, 1, 5000, cycle_momentum=False), None),
+        (lambda o: lr_scheduler.LambdaLR(o, lambda s: 1 - s % 7000 / 7000), None),
+        (lambda o: lr_scheduler.LambdaLR(o, lambda s: (s + 1) ** -0.5), None),
+    ],
+)
+def test_the_length_of_a_schedule(make, length):
+    assert curves.decay_length(height(make), 3 * (length or 10_000)) == length
+
+
+def test_the_peak_of_a_schedule_whose_base_rate_is_not_its_peak():
+    noam = height(lambda o: lr_scheduler.LambdaLR(o, lambda s: min((s + 1) ** -0.5, (s + 1) * 4000**-1.5)))
+    assert noam(curves.peak_step(noam, 100)) == pytest.approx(4000**-0.5, rel=0.01)
+
+
+def test_a_schedule_with_side_effects_is_never_probed():
+    calls = []
+    assert height(lambda o: lr_scheduler.LambdaLR(o, lambda step: calls.append(step) or 1)) is None
+    assert calls == [0]
+
+
+def pulse(operation=None, group="0", **fields):
+    collective = None if operation is None else {"group": group, "operation": operation, "shapes": ""}
+    place = {"stage": "fit", "training": (0, 1, ""), "batch": 0, "place": "backward", "line": "train.py:1"}
+    return place | {"idle": 200, "collective": collective} | fields
+
+
+@pytest.mark.parametrize(
+    ("pulses", "rule", "fatal"),
+    [
+        ([pulse("barrier"), pulse("all_reduce")], "collective-mismatch", True),
+        ([pulse("barrier"), pulse("all_reduce", group="1"), pulse()], "stalled-rank", False),
+        ([pulse("", "nccl:0:7"), pulse("", "nccl:0:8", line="train.py:9")], "stalled-rank", False),
+        ([pulse("all_reduce"), pulse("all_reduce")], None, None),
+        ([pulse("barrier"), pulse(idle=0.5)], None, None),
+        ([pulse(), pulse()], None, None),
+    ],
+)
+def test_diagnoses(pulses, rule, fatal):
+    alarm = diagnose(dict(enumerate(pulses)), timeout=120, brief=2, abort=False)
+    assert ((alarm.finding.rule, alarm.fatal) if alarm else (None, None)) == (rule, fatal)
