@@ -15,7 +15,7 @@ from lightning_ddp_guard.core.finding import DDPGuardError, Finding
 from lightning_ddp_guard.runtime import ending
 from lightning_ddp_guard.runtime.handoff import Handoff
 from lightning_ddp_guard.runtime.plan import Family, Plan
-from lightning_ddp_guard.runtime.session import Session, is_guarded
+from lightning_ddp_guard.runtime.session import Session, add_last_state, is_guarded
 
 
 class _Guard(Callback):
@@ -63,6 +63,9 @@ class _Guard(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         start(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        add_last_state(trainer, checkpoint)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self is guards_of(trainer)[0]:

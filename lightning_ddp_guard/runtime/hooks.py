@@ -205,10 +205,14 @@ class Hooks(Callback):
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if self.has_run and self.run.stage == "fit" and not loops.in_signal_handler():
             self._checkpoint_due()
+        if self.run.stage == "fit":
+            checkpoint[STATE_KEY] = self.state()
+
+    def state(self) -> dict[str, Any]:
         state = {**(self.run.resumed or {}), "format": STATE_FORMAT}
         with self.run.meter:
             self.auditor.dispatch("save", state)
-        checkpoint[STATE_KEY] = state
+        return state
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get(STATE_KEY)

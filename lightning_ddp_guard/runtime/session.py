@@ -14,7 +14,7 @@ from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.runtime import ending, summary
 from lightning_ddp_guard.runtime.auditor import Auditor
 from lightning_ddp_guard.runtime.check import SETUP
-from lightning_ddp_guard.runtime.hooks import Hooks
+from lightning_ddp_guard.runtime.hooks import STATE_KEY, Hooks
 from lightning_ddp_guard.runtime.ledger import Ledger, stamped
 from lightning_ddp_guard.runtime.plan import Plan
 from lightning_ddp_guard.runtime.pulse import Pulse
@@ -23,12 +23,19 @@ from lightning_ddp_guard.runtime.schedule import Schedule
 from lightning_ddp_guard.runtime.team import Alone, Team
 
 REPORT_ATTRIBUTE = "_ddp_guard_report"
+STATE_ATTRIBUTE = "_ddp_guard_state"
 # After these, a checkpoint of rank 0 must not replace a good one.
 _SPOILS_WEIGHTS = ("diverged-weights", "diverged-optimizer", "unsynced-gradients", "non-finite-loss")
 
 
 def is_guarded(trainer: Any) -> bool:
     return any(isinstance(callback, Hooks) for callback in trainer.callbacks)
+
+
+def add_last_state(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """For a checkpoint that is saved after the fit has ended."""
+    if "optimizer_states" in checkpoint and (state := getattr(trainer, STATE_ATTRIBUTE, None)):
+        checkpoint.setdefault(STATE_KEY, state)
 
 
 class Session:
@@ -159,6 +166,8 @@ class Session:
             ending.after_exception_checkpoints(self.trainer, self.close)
 
     def _release(self) -> None:
+        if self.run.count and self._hooks in self.trainer.callbacks:
+            setattr(self.trainer, STATE_ATTRIBUTE, self._hooks.state())
         self._hooks.detach()
         self.run.patches.undo()
         self.trainer.callbacks = [c for c in self.trainer.callbacks if c is not self._hooks]

@@ -105,7 +105,13 @@ def predict(stock):
 
 
 def mid_epoch_resume(stock):
-    fit(Classifier(), stock=stock, max_steps=9, callbacks=[ModelCheckpoint(".", "mid", every_n_train_steps=8)], enable_checkpointing=True)
+    fit(
+        Classifier(),
+        stock=stock,
+        max_steps=9,
+        callbacks=[ModelCheckpoint(".", "mid", every_n_train_steps=8)],
+        enable_checkpointing=True,
+    )
     return fitted(Classifier(), stock=stock, ckpt_path="mid.ckpt", max_epochs=4)
 
 
@@ -115,7 +121,17 @@ def with_options(**options):
 
 JOBS = {
     job.__name__: job
-    for job in (gan, tied_frozen_and_dropout, sparse_gradients, activation_checkpointing, skipped_steps, several_loaders, tuner, predict, mid_epoch_resume)
+    for job in (
+        gan,
+        tied_frozen_and_dropout,
+        sparse_gradients,
+        activation_checkpointing,
+        skipped_steps,
+        several_loaders,
+        tuner,
+        predict,
+        mid_epoch_resume,
+    )
 } | {
     "weight averaging": with_options(callbacks=[WeightAveraging()]),
     "swa": with_options(callbacks=[StochasticWeightAveraging(0.01, 2)], max_epochs=4),
@@ -172,7 +188,12 @@ ODD_BATCHES = {
     "a dataclass": lambda items: Boxed(np.array([item[2] for item in items])),
     "ragged": lambda items: [item[0][: 1 + item[2] % 5] for item in items],
     "objects": lambda items: np.array([{"id": item[2]} for item in items]),
-    "sparse, complex and empty": lambda items: (torch.eye(8).to_sparse(), torch.randn(8, 2).cfloat().conj(), torch.empty(8, 0), None),
+    "sparse, complex and empty": lambda items: (
+        torch.eye(8).to_sparse(),
+        torch.stack([item[0] for item in items]).cfloat().conj(),
+        torch.empty(8, 0),
+        None,
+    ),
     "a generator": lambda items: (item for item in items),
     "a mapping that raises": lambda items: Hostile(),
 }
@@ -196,9 +217,7 @@ def test_no_batch_breaks_a_check(launch, name):
 def test_a_compiled_model_is_not_compiled_again(launch, whole):
     class Model(Classifier):
         def training_step(self, batch, index):
-            loss = self.loss(batch)
-            self.log("loss", loss, sync_dist=True)
-            return loss
+            return self.loss(batch)
 
     def job(stock):
         graphs, model = [], Model(nn.BatchNorm1d(12))

@@ -26,7 +26,8 @@ def own_part_back(model, z):
 
 
 def into_tensor(model, z):
-    dist.all_gather_into_tensor(everyone := z.new_empty(2 * len(z), 12), z)
+    with torch.no_grad():
+        dist.all_gather_into_tensor(everyone := z.new_empty(2 * len(z), 12), z)
     return everyone
 
 

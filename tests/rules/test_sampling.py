@@ -78,7 +78,24 @@ def told_each_epoch(target):
     return model
 
 
+class Remapped(Rows):
+    def __init__(self):
+        super().__init__()
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.order = torch.randperm(96, generator=generator(epoch))
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.order[index])
+
+
+def in_turn(data):
+    return DataLoader(data, 8, sampler=DistributedSampler(data, world(), rank(), shuffle=False))
+
+
 UNSEEDED = {
+    "Remapped": lambda: ((data := Remapped()), in_turn(data)),
     "Buckets": lambda: ((batches := Buckets()), DataLoader(Rows(), batch_sampler=batches)),
     "EpochFeed": lambda: ((feed := EpochFeed()), DataLoader(feed, 8)),
 }
@@ -125,6 +142,11 @@ def test_a_shuffle_without_an_epoch_is_a_warning(launch):
             return iter(torch.randperm(96, generator=generator(3))[rank() :: 2].tolist())
 
     run = launch(lambda: fit(Classifier(), DataLoader(Rows(), 8, sampler=Once()), **OWN) and None)
+    assert run.finding("repeated-epoch-order")["severity"] == "warning"
+
+
+def test_a_stream_that_forgets_its_passes_in_workers_is_a_warning(launch):
+    run = launch(lambda: trained(Classifier(), DataLoader(Feed(), 8, num_workers=1)))
     assert run.finding("repeated-epoch-order")["severity"] == "warning"
 
 

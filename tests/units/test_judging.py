@@ -71,7 +71,7 @@ def dealt(seed, world, duplicates, overlapping):
 def test_honest_duplicates_alarm_no_more_often_than_worked_out(world, duplicates):
     chances = [chance_if_honest([dealt(seed, world, duplicates, False)]) for seed in range(300)]
     assert sum(chance < 0.05 for chance in chances) <= 0.08 * len(chances) and min(chances) > 1000 * CHANCE
-    assert chance_if_honest([dealt(0, world, 0, True)]) < CHANCE
+    assert chance_if_honest([dealt(epoch, world, 0, True) for epoch in range(2)]) < CHANCE
 
 
 def test_the_interval_of_the_gain_covers_the_truth():

@@ -1,5 +1,6 @@
 """The samplers, batch samplers and datasets behind a loader, and what they say about shuffling."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from lightning_ddp_guard.compat import loaders
 from lightning_ddp_guard.compat.namespaces import NAMESPACES
 
 MAX_LINKS = 64
+_SHUFFLING = {"randperm", "shuffle", "permutation"}
+_SEEDING = {"manual_seed", "Random", "default_rng", "RandomState"}
 _NOT_DATA = (nn.Module, Tensor, type, *(namespace.Trainer for namespace in NAMESPACES))
 
 
@@ -78,6 +81,19 @@ def shuffles(link: Any) -> bool | None:
 
 def shuffler(loader: Any) -> Any:
     """The link that is meant to make each epoch's order differ, or None."""
+    found = _shuffling_source(loader)
+    return shuffling_dataset(loader) if found is None else found
+
+
+def shuffling_dataset(loader: Any) -> Any:
+    """A map-style dataset that permutes itself by epoch, behind a sampler that does not shuffle."""
+    if loaders.is_stream(loader) or _shuffling_source(loader) is not None:
+        return None
+    datasets = (link for link in links(loader.dataset) if takes_epoch(link))
+    return next((link for link in datasets if shuffles(link) and permutes(link)), None)
+
+
+def _shuffling_source(loader: Any) -> Any:
     candidates = links(loader, datasets=loaders.is_stream(loader))
     # A link that only passes the epoch on says nothing, where one inside it says that it does not shuffle.
     outspoken = [link for link in candidates if shuffles(link) and _says_so(link)]
@@ -132,12 +148,18 @@ def epoch_counters(loader: Any) -> dict[int, int | None]:
     return {place: epoch_of(link) for place, link in enumerate(links(loader)) if takes_epoch(link)}
 
 
+def _names_in_methods(link: Any, methods: Container[str] | None = None) -> set[str]:
+    functions = (item for cls in type(link).__mro__[:-1] for item in vars(cls).items())
+    chosen = (f for name, f in functions if (name != "__init__" if methods is None else name in methods))
+    return {name for function in chosen for name in getattr(getattr(function, "__code__", None), "co_names", ())}
+
+
+def permutes(link: Any) -> bool:
+    """Whether its own code shuffles something after it is made."""
+    return not type(link).__module__.startswith(("torch.", "datasets.")) and bool(_names_in_methods(link) & _SHUFFLING)
+
+
 def uses_random_numbers(sampler: Any) -> bool:
     """Whether its `__iter__` draws without a generator of its own making."""
-    names = set(getattr(getattr(type(sampler).__iter__, "__code__", None), "co_names", ()))
-    return bool(names & {"randperm", "shuffle", "permutation", "sample", "multinomial"}) and not names & {
-        "manual_seed",
-        "Random",
-        "default_rng",
-        "RandomState",
-    }
+    names = _names_in_methods(sampler, ["__iter__"])
+    return bool(names & {*_SHUFFLING, "sample", "multinomial"}) and not names & _SEEDING

@@ -64,12 +64,16 @@ class OrderTracker:
         digest, last = combine(self._items), self._last
         self._last = digest, self._counters
         shuffler = chain.shuffler(loader)
-        culprit = shuffler or (
-            loader
-            if not hasattr(loader, "dataset")
-            else loader.dataset
-            if loaders.is_stream(loader)
-            else loaders.sampler_of(loader)
+        culprit = (
+            shuffler
+            if shuffler is not None
+            else (
+                loader
+                if not hasattr(loader, "dataset")
+                else loader.dataset
+                if loaders.is_stream(loader)
+                else loaders.sampler_of(loader)
+            )
         )
         verdict: Verdict = {
             "epoch": epoch,
@@ -120,12 +124,7 @@ class OrderTracker:
         if not self._is_beyond_chance(self._surprise):
             return ("info", "fixed") if shuffler is None else ("", "")
         if shuffler is None:
-            seeded = any(
-                "seed" in name
-                for link in links
-                for name in getattr(link, "__dict__", ())
-                if chain.shuffles(link) is None
-            )
+            seeded = any(chain.shuffles(link) is None and chain.permutes(link) for link in links)
             said_no = any(
                 chain.shuffles(link) is False for link in links if link is loaders.sampler_of(loader) or not by_index
             )

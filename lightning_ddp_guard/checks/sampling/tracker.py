@@ -57,6 +57,8 @@ class Tracker:
         size = len(loader.dataset) if not loaders.is_stream(loader) and loaders.has_length(loader.dataset) else 0
         # A prime, since a power of two would fall in step with the sharding.
         self._stride = _prime_from(math.ceil(size / (self.budget * self._world_size)))
+        # Indices say nothing of the order where the dataset maps them anew each epoch.
+        self._remapped = chain.shuffling_dataset(loader) is not None
         self.order.begin()
 
     def note(self, batch: Any, delivered: Any, counters: dict[int, int | None] | None) -> None:
@@ -69,7 +71,10 @@ class Tracker:
         if self._batches == 1:
             self.order.note_counters(chain.epoch_counters(self.loader) if counters is None else counters)
         if indices is not None and self.order.wants_more():
-            self.order.add(indices, self.loader, self._epoch, by_index=True)
+            if self._remapped:
+                self._add_contents(contents.samples_of(batch, len(indices), range(min(len(indices), HEAD))))
+            else:
+                self.order.add(indices, self.loader, self._epoch, by_index=True)
         padded = indices is not None and self._batches == self._length != 1  # padding lies in the last batch
         with_contents = self.epochs <= CONTENT_EPOCHS
         room = HEAD - len(self._head)
@@ -90,16 +95,19 @@ class Tracker:
             contents.samples_of(batch, size, rows) if rows and (with_contents or indices is None) else []
         )
         if indices is None and self.order.wants_more():
-            digests = [contents.signature(sample, list(sample)) for sample in samples]
-            self.order.add(digests, self.loader, self._epoch, by_index=False)
+            self._add_contents(samples)
         if not padded and (indices is not None or with_contents):
             samples = samples if len(samples) == len(rows) or indices is None else [None] * len(rows)
             entries = [(indices[row] if indices else None, sample, self._batches) for row, sample in zip(rows, samples)]
             self._head += entries[:room]
             self._rest += entries[room:][: 2 * self.budget - len(self._rest)]
 
+    def _add_contents(self, samples: list[Sample]) -> None:
+        digests = [contents.signature(sample, list(sample)) for sample in samples]
+        self.order.add(digests, self.loader, self._epoch, by_index=False)
+
     def end_epoch(self) -> None:
-        self.order.close(self.loader, self._epoch, self._by_index)
+        self.order.close(self.loader, self._epoch, self._by_index and not self._remapped)
 
     def samples(self) -> Samples | None:
         if not self._head:
@@ -120,7 +128,7 @@ class Tracker:
             "contents": [contents.signature(s, varying) if s and varying else None for _, s, _ in entries],
             "tags": [contents.signature(s, telling) if s and telling else None for _, s, _ in entries],
             "progress": min(1, self._batches / self._length) if self._by_index and self._length else 1,
-            "shuffled": self.order.varies or bool(chain.shuffler(self.loader)),
+            "shuffled": self.order.varies or chain.shuffler(self.loader) is not None,
             "plan": " ".join(
                 f"{s.seed}" if s.shuffle else "" for s in chain.shard_samplers(self.loader, self._world_size)
             )

@@ -35,7 +35,7 @@ def peak_step(height: Height, run_length: int) -> int | None:
         stop *= 2
     if stop >= LONGEST:
         return None
-    steps = _grid(stop)
+    steps = _grid(2 * stop if height(stop + 1) > height(stop) >= height(0) else stop)
     for _ in range(4):
         best = max(range(len(steps)), key=lambda index: height(steps[index]))
         top, low, high = steps[best], steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]

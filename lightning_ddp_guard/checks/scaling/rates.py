@@ -170,7 +170,9 @@ class ScaledRate(Check):
         for index in wrong:
             base = index if len(self.settings.rates) > 1 else anchor
             law = self.settings.advised_factor(batch, is_adaptive(self._peaks[index].optimizer))
-            factors[index] = law * self._reference_rate(base) / self._nearest(base)
+            to_reference = self._reference_rate(base) / self._nearest(base)
+            # A schedule's highest step can fall just short of the rate that it was given.
+            factors[index] = law * (1.0 if abs(to_reference - 1) < TOLERANCE else to_reference)
             before = self._nearest(index)
             yield UnscaledLr.repair(
                 f"optimizer {index}",

@@ -98,7 +98,12 @@ def unscaled_lr(
         f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
         f" {reference.batch_size:,}, {reference.law(adaptive)} scaling gives {advised:.4g}.",
         consequence=harm if peak < advised else "Steps are larger than the recipe's, and training may be unstable.",
-        fix=f"set the peak rate to {advised:.4g}" + (", with a warm-up" if advised > 4 * rate else ""),
+        fix=f"set the peak rate to {advised:.4g}"
+        + (
+            ", with a warm-up; the report's scaling-efficiency note measures how much of that pays"
+            if advised > 4 * rate
+            else ""
+        ),
     )
 
 

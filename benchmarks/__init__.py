@@ -1,0 +1,1 @@
+"""`make bench`. The figures that it prints are the ones in docs/performance.md."""

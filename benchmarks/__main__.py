@@ -1,0 +1,18 @@
+"""python -m benchmarks [steps] [digests] [memory] [ranks]"""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+
+os.environ["OMP_NUM_THREADS"] = "1"  # one core a rank
+PARTS = ("steps", "digests", "memory", "ranks")
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"There is no benchmark {min(unknown)!r}. Valid choices: {', '.join(PARTS)}.")
+warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+importlib.import_module("torch._dynamo")  # optimizers import it; pay for that once, before forking
+for part in sys.argv[1:] or PARTS:
+    importlib.import_module(f"benchmarks.{part}").main()

@@ -1,0 +1,45 @@
+"""Extra memory on rank 0, which also judges."""
+
+import resource
+
+import lightning.pytorch as pl
+import psutil
+
+from benchmarks import models
+from benchmarks.harness import make_trainer, on_ranks, table
+
+STEPS = 100_000
+
+
+def peak(strategy):
+    def job():
+        make_trainer(strategy, 4).fit(models.one_gigabyte())
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+    return on_ranks(job)[0]
+
+
+class Resident(pl.Callback):
+    def __init__(self):
+        self.megabytes = []
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step in (1000, STEPS - 1):
+            self.megabytes.append(psutil.Process().memory_info().rss / 1e6)
+
+
+def growth():
+    def job():
+        resident = Resident()
+        make_trainer("ddp_guard", STEPS, [resident]).fit(models.tiny(batch=50, samples=10_000_000))
+        return resident.megabytes[1] - resident.megabytes[0]
+
+    return on_ranks(job)[0]
+
+
+def main():
+    rows = [
+        ("Peak over stock, at 1 GB of weights", f"{peak('ddp_guard') - peak('ddp'):+.0f} MB"),
+        ("Growth from step 1,000 to 100,000, one epoch of 10 million samples", f"{growth():+.1f} MB"),
+    ]
+    table(["Resident memory of rank 0", "Measured"], rows)

@@ -1,0 +1,79 @@
+"""One audit with many simulated ranks on a real TCPStore, and one job with 16 real ranks."""
+
+import resource
+import statistics
+import time
+
+import lightning.pytorch as pl
+import torch
+from torch.distributed import TCPStore
+
+import lightning_ddp_guard as guard
+from benchmarks import models
+from benchmarks.harness import free_port, make_trainer, on_ranks, table
+from lightning_ddp_guard.runtime.channel import Channel, encode, until
+from lightning_ddp_guard.runtime.line import Line
+
+SIZES = (8, 64, 256, 1024)
+AUDITS = 5
+
+
+def simulate(size, record, judge):
+    """Each simulated rank has a connection of its own, and hands in a copy of a real record."""
+    port = free_port()
+    server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    clients = [TCPStore("127.0.0.1", port) for _ in range(size - 1)]
+    channel = Channel(Line(server), "bench", 0, size)
+    leading, serving, keys = [], [], []
+    for audit in map(str, range(AUDITS)):
+        text, start = encode(record), time.perf_counter()
+        for rank, client in enumerate(clients, 1):
+            client.append(channel.key(audit, "records"), f"[{rank},{text}],")
+            client.add(channel.key(audit, "count"), 1)
+        handed_in = time.perf_counter()
+        channel.exchange(audit, record, judge, until(60))
+        judged = time.perf_counter()
+        for client in clients:
+            client.check([channel.key(audit, "verdict")])
+            client.get(channel.key(audit, "verdict"))
+        leading.append(judged - handed_in)
+        serving.append(time.perf_counter() - judged + handed_in - start)
+        keys.append(server.num_keys())
+    channel.line.close()
+    times = (f"{statistics.median(seconds) * 1e3:.1f} ms" for seconds in (leading, serving))
+    return f"{size:,}", f"{len(text):,} B", *times, f"{keys[-1] - keys[0]:+}"
+
+
+def simulated():
+    rows, exchange = [], Channel.exchange
+
+    def also_simulated(channel, name, record, judge, give_up):
+        if channel.rank == 0 and name.startswith("batch/100/"):
+            rows.extend(simulate(size, record, judge) for size in SIZES)
+        return exchange(channel, name, record, judge, give_up)
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
+    Channel.exchange = also_simulated
+    make_trainer("ddp_guard", 101).fit(models.tiny())
+    return rows
+
+
+class FlipsABit(pl.Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        if (trainer.global_rank, trainer.global_step) == (11, 5):
+            module.network[0].weight.data.view(torch.int32)[0, 0] ^= 64
+
+
+def sixteen():
+    try:
+        make_trainer("ddp_guard", 20, [FlipsABit()]).fit(models.tiny())
+    except guard.DDPGuardError as error:
+        return error.findings[0].message
+    return "Nothing was found."
+
+
+def main():
+    header = ["Ranks", "A record", "Rank 0 reads, judges and publishes", "The others' requests, one after another"]
+    table([*header, f"Keys left by {AUDITS - 1} more audits"], on_ranks(simulated)[0])
+    print("\n16 real ranks, one bit flipped on rank 11:", *set(on_ranks(sixteen, ranks=16)))
