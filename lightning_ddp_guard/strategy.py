@@ -8,6 +8,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_ddp_guard.callbacks import DDPGuard, reraise_in_parent, start
 from lightning_ddp_guard.compat import namespaces
 from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.runtime.session import add_last_state
 
 _Base = DDPStrategy if TYPE_CHECKING else object
 
@@ -58,6 +59,10 @@ class _Guarded(_Base):  # type: ignore[misc, valid-type]
     def setup_environment(self) -> None:
         super().setup_environment()
         start(self.lightning_module.trainer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        add_last_state(getattr(self.lightning_module, "_trainer", None), checkpoint)
+        super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
