@@ -108,6 +108,14 @@ def test_lightlys_batch_shuffle_counts_as_shuffled_batchnorm(fit):
     assert "shuffled" in fit(ShuffledMoCo).quiet().report["checks"]["unsynced-batchnorm"]["reason"]
 
 
+def test_gathering_keys_is_not_taken_for_a_shuffle(fit):
+    class Unshuffled(ShuffledMoCo):
+        def training_step(self, views):
+            return sum(self.criterion(self.encoder(a), self.key_encoder(b)) for a, b in (views, views[::-1]))
+
+    assert fit(Unshuffled).finished().status("unsynced-batchnorm") == "fired"
+
+
 def test_swavs_local_queues_are_overwritten_by_rank_0s(fit):
     found = fit(lambda: SwAV(queue=True)).stopped().findings("ungathered-queue")
     assert [finding["subject"] for finding in found] == ["queues.0.bank", "queues.1.bank"]

@@ -13,6 +13,7 @@ from lightning_ddp_guard.compat import ddp
 from lightning_ddp_guard.compat.layers import is_compiled
 from lightning_ddp_guard.compat.patches import Patches
 from lightning_ddp_guard.compat.process_group import Collective, tap_collectives
+from lightning_ddp_guard.runtime import batches
 from lightning_ddp_guard.runtime.check import BATCH, SETUP, Check, Judgement, Passed, Skipped
 
 
@@ -26,10 +27,17 @@ class LocalBatchNorm(Check):
         self._measured: set[str] = set()
         self._samples: dict[str, int] = {}
         self._gathered_input = self._shuffled = False
+        self._batch: Any = None
 
     def model_wrapped(self) -> None:
         self._layers = layers.unsynced(self.run.module)
         self._compiled = is_compiled(self.run.module)
+
+    def batch_starts(self, batch: Any) -> None:
+        self._batch = batch
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._batch = None  # its memory must not outlive the step
 
     def watch(self, patches: Patches) -> None:
         """Each layer is measured once, when it is first in training mode: hooks can make a model recompile."""
@@ -41,17 +49,21 @@ class LocalBatchNorm(Check):
             return
         self._measured |= set(new)
         self._gathered_input = False
-        tap_collectives(patches, run.shielded(self, self._note_collective))
+        leaves = batches.leaves(self._batch).values()
+        inputs = {leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor) and _is_rows(leaf)}
+        tap_collectives(patches, run.shielded(self, partial(self._note_collective, inputs)))
         for name, layer in new.items():
             if self._compiled:
                 self._samples |= {name: min(run.batch_sizes)} if run.batch_sizes else {}
             else:
                 patches.defer(layer.register_forward_pre_hook(partial(_note, self, name)).remove)
 
-    def _note_collective(self, call: Collective) -> None:
-        if call.operation == "all_gather" and call.given.dim() > 1 and not call.given.requires_grad:
+    def _note_collective(self, inputs: set[int], call: Collective) -> None:
+        """A shuffle gathers inputs, not keys: a part of the batch, maybe as bytes, or images made from it."""
+        given = call.given
+        if call.operation == "all_gather" and not given.requires_grad and (given.nbytes in inputs or given.dim() > 2):
             self._gathered_input = True
-            self._shuffled |= self._compiled and call.given.dim() > 2
+            self._shuffled |= self._compiled  # whose layers are not hooked
 
     def note_input(self, name: str, layer: Any, args: tuple[Any, ...]) -> None:
         if layer.training and args and isinstance(args[0], Tensor) and args[0].dim() > 1:
@@ -99,6 +111,10 @@ class LocalBatchNorm(Check):
             yield rules.unsynced_batchnorm(records, self.settings, on_cpu)
         else:
             yield Passed(UnsyncedBatchnorm)
+
+
+def _is_rows(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _note(check: LocalBatchNorm, name: str, layer: Any, args: tuple[Any, ...]) -> None:

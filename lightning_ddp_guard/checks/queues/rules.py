@@ -47,7 +47,7 @@ def ungathered_queue(name: str, keys: list[int], overwritten: bool, libraries: s
         message = "Each rank wrote its own values to this queue."
     if overwritten:
         lines = ["kept", *["overwritten by DDP's buffer broadcast at the next forward"] * (world - 1)]
-        harm = f"{world - 1} of every {world} negatives are thrown away, and the rest are {world} times staler."
+        harm = f"Only 1 in {world} keys is kept, and the negatives are {world} times staler."
     else:
         lines = ["keeps a queue of its own"] * world
         harm = f"A rank never meets the others' keys, and its negatives are {world} times staler."
