@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from torch.utils import _pytree
@@ -224,13 +225,19 @@ def is_stock_shard(sampler: Any) -> bool:
     return stock or (type(sampler).__name__ == "DistributedSamplerWrapper" and wrapped_sampler(sampler) is not None)
 
 
+def _strategy_hook_in_progress() -> str | None:
+    """The hook that Lightning's loop called last, however many patches lie between it and here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_call_strategy_hook":
+        frame = frame.f_back
+    return frame.f_locals.get("hook_name") if frame else None
+
+
 def on_training_batch(trainer: Any, patches: Patches, note: Callable[[Any], None]) -> None:
     """Show `note` each training batch once, before it moves to the device."""
-    caller = "batch_to_device" if legacy.applies(trainer) else "advance"
 
     def wrapper(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        # Users call this method too. The loop's own call is three frames up: patch, dispatcher, loop.
-        if trainer.training and sys._getframe(3).f_code.co_name == caller:
+        if trainer.training and _strategy_hook_in_progress() == "batch_to_device":  # users call it too
             note(batch)
         return original(batch, *args, **kwargs)
 

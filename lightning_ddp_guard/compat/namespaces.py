@@ -2,27 +2,37 @@
 
 import importlib
 import inspect
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch
+from lightning_utilities.core import rank_zero
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.core.text import suggest
 
+_SHARED = ("log", "rank_zero_deprecation_category")
+
 
 def _installed() -> list[ModuleType]:
-    try:
-        return [lightning.pytorch, importlib.import_module("pytorch_lightning")]
-    except Exception:  # absent or broken: jobs in the other namespace must still run
-        return [lightning.pytorch]
+    """Importing a namespace claims the logger that both share. It stays with the one that the user imported."""
+    names = ("lightning.pytorch", "pytorch_lightning")
+    if not any(name in sys.modules for name in names):
+        importlib.import_module(names[0])
+    shared = {name: getattr(rank_zero, name) for name in _SHARED if hasattr(rank_zero, name)}
+    found = [importlib.import_module(names[0])]
+    with suppress(Exception):  # absent or broken: jobs in the other namespace must still run
+        found.append(importlib.import_module(names[1]))
+    vars(rank_zero).update(shared)
+    return found
 
 
 NAMESPACES = _installed()
 
 if TYPE_CHECKING:
-    Callback = lightning.pytorch.Callback
+    from lightning.pytorch import Callback as Callback
 else:
 
     class Callback(*(namespace.Callback for namespace in NAMESPACES)):
