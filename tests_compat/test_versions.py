@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from importlib import import_module
 from importlib.metadata import version
 
@@ -124,6 +125,15 @@ def test_a_repair_works(launch, pl, rule):
     assert outcome.results[0] == outcome.results[1]
 
 
+def test_a_batch_limit_that_evens_the_ranks_is_no_fault(launch, pl):
+    def job():
+        model = model_with(pl, "uneven-batches")
+        model.on_train_batch_end = lambda *args: time.sleep(0.4 * (args[-1] == 3))  # for the watchdog to look
+        pl.Trainer(strategy="ddp_guard", limit_train_batches=4, **BRIEF).fit(model)
+
+    assert launch(job).finished().status("uneven-batches") == "passed"
+
+
 @pytest.mark.parametrize("sampler", [DistributedSampler, Forgetful])
 def test_several_training_loaders_are_told_apart(launch, pl, sampler):
     def loaders():
@@ -180,3 +190,14 @@ def test_a_private_name_that_is_gone_skips_its_checks(launch, pl):
     assert outcome.status("duplicated-data") == "skipped"
     assert "_prepare_dataloader is not in this version" in outcome.report["checks"]["duplicated-data"]["reason"]
     assert outcome.status("diverged-weights") == "passed"
+
+
+def test_parity_tells_local_batchnorm_from_synchronised(launch, pl):
+    def job():
+        del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+        guard.assert_parity(lambda: fit(pl))
+        with pytest.raises(AssertionError) as mismatch:
+            guard.assert_parity(lambda: fit(pl, "unsynced-batchnorm"))
+        return str(mismatch.value)
+
+    assert "[batch-coupled-layer] net.1" in launch(job, ranks=1, deadline=180).finished().results[0]
