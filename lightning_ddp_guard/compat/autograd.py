@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+TOP = 4
+
 
 def nodes(root: Any, limit: int) -> Iterator[Any]:
     """Up to `limit` nodes, nearest to the loss first."""
@@ -16,6 +18,15 @@ def nodes(root: Any, limit: int) -> Iterator[Any]:
             if child is not None and child not in seen and len(seen) < limit:
                 seen.add(child)
                 queue.append(child)
+
+
+def top_of(node: Any) -> tuple[type, ...]:
+    """The kinds of the first few nodes, along first inputs, without the leaf."""
+    kinds: list[type] = []
+    while node is not None and len(kinds) < TOP and (edges := node.next_functions):
+        kinds.append(type(node))
+        node = edges[0][0]
+    return tuple(kinds)
 
 
 def children(node: Any) -> list[Any]:

@@ -65,7 +65,7 @@ def _fix(name: str, value: object) -> tuple[str, ...]:
 def _folder(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError(f"{name}={value!r} is not valid. It must be a folder's path or an fsspec URL.")
-    return os.fspath(value).strip()
+    return parsing.path(os.fspath(value))
 
 
 _PARSERS: dict[str, Callable[[str, object], Any]] = {

@@ -25,7 +25,7 @@ class Auditor:
         self._announced = 0
         self._everyone: dict[str, Check] = {}
         self._failures: dict[str, tuple[str, str]] = {}  # on this rank, not yet known to the others
-        self._listeners: dict[str, list[tuple[Check, Callable[..., Any]]]] = {}
+        self._listeners: dict[tuple[str, bool], list[tuple[Check, Callable[..., Any]]]] = {}
         self._open: dict[str, Judgement] = {}  # on rank 0: judgements that await answers
         self._findings: list[Finding] = []
 
@@ -35,13 +35,17 @@ class Auditor:
         self._listeners = {}
 
     def listeners(self, event: str) -> list[tuple[Check, Callable[..., Any]]]:
-        if (found := self._listeners.get(event)) is None:
-            found = self._listeners[event] = [
+        watching = self.run.watching
+        if (found := self._listeners.get((event, watching))) is None:
+            found = self._listeners[event, watching] = [
                 (check, getattr(check, event))
                 for check in list(self.checks.values())
-                if getattr(type(check), event) is not getattr(Check, event)
+                if getattr(type(check), event) is not getattr(Check, event) and (watching or event not in check.sparse)
             ]
         return found
+
+    def make_sparse(self, check: Check, *events: str) -> None:
+        check.sparse, self._listeners = (*check.sparse, *events), {}
 
     def dispatch(self, event: str, *args: Any) -> None:
         for check, method in self.listeners(event):

@@ -76,6 +76,8 @@ class Check:
     needs_replicas: ClassVar[bool] = False
     needs_own_data: ClassVar[bool] = False
 
+    sparse: tuple[str, ...] = ()  # events that it needs on audited batches only
+
     def __init__(self, run: "Run", options: Options, settings: Any) -> None:
         self.run = run
         self.options = options

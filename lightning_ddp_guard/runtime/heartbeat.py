@@ -1,5 +1,6 @@
 """Writing this rank's pulse to the store, and reading the others'."""
 
+import itertools
 import json
 import threading
 import time
@@ -11,9 +12,8 @@ from lightning_ddp_guard.runtime.channel import encode, until
 from lightning_ddp_guard.runtime.line import GaveUp, Line, StoreLost
 from lightning_ddp_guard.runtime.pulse import Position, Pulse, process_state, this_process, whereabouts
 
-
-def pulse_key(rank: int) -> str:
-    return f"ddp_guard/pulse/{rank}"
+SECONDS_FOR_THE_FIRST_BEAT = 60
+_stages = itertools.count()  # a rank may begin its next stage while rank 0 is still in this one
 
 
 class Heartbeat:
@@ -26,13 +26,18 @@ class Heartbeat:
         self.own: Pulse = {}
         self.seen: dict[int, Pulse] = {}
         self.store_lost = False
+        self.finishing = False  # the stage's last rounds have come, so a rank that is gone may just be done
         self._main = threading.get_ident()
+        self._stage = next(_stages)
         self._beats = 0
         self._clock = time.monotonic()
         self._elapsed = self._idle = 0.0
         self._tick = -1
         self._counts: dict[str, tuple[int, int]] | None = None
         self._whereabouts: Pulse = {}
+
+    def key(self, rank: int) -> str:
+        return f"ddp_guard/pulse/{self._stage}/{rank}"
 
     @property
     def period(self) -> float:
@@ -53,7 +58,10 @@ class Heartbeat:
         fields = {"beat": self._beats, "idle": round(self._idle, 2), "process": this_process()}
         text = encode({**vars(self.position), **fields, **self._whereabouts, **self.extras})
         self.own = json.loads(text)  # as the others see it
-        self._ask(lambda store: store.set(pulse_key(self.rank), text))
+        # The first pulse must arrive, or the guard would seem absent; so must the last, or the rank dead.
+        seconds = SECONDS_FOR_THE_FIRST_BEAT if self._beats == 1 else 2 if self.extras["gone"] else 0.5
+        key = self.key(self.rank)
+        self._ask(lambda store: (store.set(key, text), seconds > 1 and store.check([key])), seconds)
 
     def _note_progress(self) -> None:
         # Collectives count too: a Tuner or a user's own loop makes progress without any hook.
@@ -69,7 +77,7 @@ class Heartbeat:
 
     def read(self, ranks: range) -> dict[int, Pulse]:
         """The latest pulses. One that has not changed, or could not be read, has been silent that much longer."""
-        keys = [pulse_key(rank) for rank in ranks]
+        keys = [self.key(rank) for rank in ranks]
         texts = self._ask(lambda store: store.check(keys) and store.multi_get(keys))
         for index, rank in enumerate(ranks):
             before = self.seen.get(rank, {})
@@ -78,12 +86,14 @@ class Heartbeat:
                 pulse["silent"] = before.get("silent", 0) + self._elapsed
                 if "process" in pulse and not pulse.get("gone"):
                     pulse["state"] = process_state(*pulse["process"])
+                    if self.finishing and (pulse["state"] == "dead" or self.store_lost):
+                        pulse.update({"state": "", "gone": True})
             self.seen[rank] = pulse
         return {rank: self.seen[rank] for rank in ranks} | {self.rank: self.own}
 
-    def _ask(self, request: Any) -> Any:
+    def _ask(self, request: Any, seconds: float = 0.5) -> Any:
         try:
-            return self.line.ask(request, until(max(self.period, 0.5)))
+            return self.line.ask(request, until(max(self.period, seconds)))
         except StoreLost:
             self.store_lost = True
         except GaveUp:

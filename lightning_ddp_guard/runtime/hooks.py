@@ -85,7 +85,8 @@ class Hooks(Callback):
         with run.meter:
             self.auditor.dispatch("batch_fetched")
             run.count += 1
-            self.position.training = trainer.current_epoch, run.count, "data" if trainer.is_last_batch else ""
+            last = trainer.is_last_batch or index + 1 >= trainer.num_training_batches
+            self.position.training = trainer.current_epoch, run.count, "data" if last else ""
             self.position.backwards = run.count, 0
             self._move("training_step", index)
             self.auditor.dispatch("batch_starts", batch)
@@ -113,14 +114,16 @@ class Hooks(Callback):
             self._move("backward")
 
     def on_after_backward(self, *_: Any) -> None:
-        with self.run.meter:
-            self._move("the end of backward")
-            self.auditor.dispatch("after_backward")
+        self.position.place = "the end of backward"
+        if self.auditor.listeners("after_backward"):
+            with self.run.meter:
+                self.auditor.dispatch("after_backward")
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any, *_: Any) -> None:
-        with self.run.meter:
-            self._move("the optimizer step")
-            self.auditor.dispatch("before_step", optimizer)
+        self.position.move("the optimizer step")
+        if self.auditor.listeners("before_step"):
+            with self.run.meter:
+                self.auditor.dispatch("before_step", optimizer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._move("the end of the batch")
@@ -154,11 +157,14 @@ class Hooks(Callback):
                     self.auditor.audit(points.EPOCH_END, closing=loops.is_last_epoch(trainer))
                 else:
                     self.auditor.audit(points.EVALUATION_END, closing=self.run.stage != "fit")
+                    if self.run.stage != "fit":
+                        self.session.team.expect_the_end()
 
     def on_train_end(self, *_: Any) -> None:
         with self.run.meter:
             self._move("the end of training")
             self.auditor.audit(points.FIT_END, closing=True)
+            self.session.team.expect_the_end()
 
     def on_fit_end(self, *_: Any) -> None:
         self._move("the end of fit")
@@ -191,6 +197,9 @@ class Hooks(Callback):
         self, trainer: Any, module: Any, batch: Any, index: int, dataloader_idx: int = 0
     ) -> None:
         self._move("predict_step", index)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self.session.team.expect_the_end()  # ranks predict on their own, and finish when they do
 
     # Checkpoints, and the end.
 

@@ -13,7 +13,7 @@ from lightning_ddp_guard.core.ranks import named
 from lightning_ddp_guard.report import terminal
 from lightning_ddp_guard.runtime.channel import Channel, encode, until
 from lightning_ddp_guard.runtime.coordinator import Coordinator
-from lightning_ddp_guard.runtime.heartbeat import Heartbeat, pulse_key
+from lightning_ddp_guard.runtime.heartbeat import Heartbeat
 from lightning_ddp_guard.runtime.ledger import Ledger
 from lightning_ddp_guard.runtime.line import GaveUp, Line, StoreLost
 from lightning_ddp_guard.runtime.watchdog import Triage, Watchdog
@@ -44,6 +44,8 @@ class Alone:
         return json.loads(encode(judge([json.loads(encode(record))])))
 
     def raise_if_stopped(self) -> None: ...
+
+    def expect_the_end(self) -> None: ...
 
     def close(self) -> None: ...
 
@@ -88,8 +90,8 @@ class Team:
 
         def absent(ranks: range) -> list[int]:
             def look(store: Any) -> list[int]:
-                everyone = store.check([pulse_key(r) for r in ranks])
-                return [] if everyone else [r for r in ranks if not store.check([pulse_key(r)])]
+                everyone = store.check([self.heartbeat.key(r) for r in ranks])
+                return [] if everyone else [r for r in ranks if not store.check([self.heartbeat.key(r)])]
 
             return self._line.ask(look, expired)
 
@@ -101,7 +103,7 @@ class Team:
             self._ledger.enter((), [(rule, "skipped", reason) for rule in self._ledger.report.checks])
         if missing and rank != 0:
             return None
-        leader = json.loads(self._line.ask(lambda store: store.get(pulse_key(0)), expired))
+        leader = json.loads(self._line.ask(lambda store: store.get(self.heartbeat.key(0)), expired))
         self._channel.prefix = f"ddp_guard/{leader['run']}"
         try:
             return None if missing else self._channel.exchange("roll-call", record, judge, give_up)
@@ -150,13 +152,16 @@ class Team:
         if self.watchdog.fatal:
             raise DDPGuardError(self.watchdog.fatal)
 
+    def expect_the_end(self) -> None:
+        self.heartbeat.finishing = True
+
     def close(self) -> None:
         self.watchdog.close()
         keys = self._channel.leftover_keys() if self._run.rank == 0 else []
         if self.watchdog.triage is None:
             keys = []  # the ranks never met, and another may still be reading
         elif self._run.rank == 0 and all(pulse.get("gone") for pulse in self.heartbeat.seen.values()):
-            keys += [pulse_key(rank) for rank in range(self._run.world_size)]
+            keys += [self.heartbeat.key(rank) for rank in range(self._run.world_size)]
         with suppress(GaveUp, StoreLost):
             self._line.ask(lambda store: [store.delete_key(key) for key in keys], until(2))
         self._line.close()

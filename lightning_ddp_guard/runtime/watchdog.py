@@ -22,6 +22,7 @@ Triage = Callable[[dict[int, Pulse]], tuple[list[Finding], list[Finding]]]  # al
 
 ALWAYS_READ_UP_TO = 64  # ranks; above that, rank 0 reads pulses only while it stands still itself
 SECONDS_TO_RAISE = 2.5
+SECONDS_TO_LET_GO = 15  # a rank answers within a beat, unless something holds its interpreter lock
 
 
 class Watchdog:
@@ -52,7 +53,7 @@ class Watchdog:
     def close(self) -> None:
         self._closing = True
         self.poke()
-        self._thread.join(self.heartbeat.patience + 10)
+        self._thread.join(2 * SECONDS_TO_LET_GO)
 
     def _watch(self) -> None:
         try:
@@ -165,7 +166,7 @@ class Watchdog:
             return
         heartbeat.extras["gone"] = True
         heartbeat.beat()
-        deadline = time.monotonic() + heartbeat.patience + 1
+        deadline = time.monotonic() + SECONDS_TO_LET_GO
         while heartbeat.rank == 0 and self.triage and time.monotonic() < deadline and not heartbeat.store_lost:
             pulses = heartbeat.read(range(1, heartbeat.world_size))
             if all(pulse.get("gone") or pulse.get("state") for pulse in pulses.values()):

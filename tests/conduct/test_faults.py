@@ -1,5 +1,6 @@
 """Whatever goes wrong around it, the guard leaves the job to end or go on as it would have."""
 
+import ctypes
 import errno
 import os
 import signal
@@ -22,8 +23,8 @@ import lightning_ddp_guard as guard
 from lightning_ddp_guard.checks.divergence.replicas import SameReplicas
 from lightning_ddp_guard.checks.loss.finite import FiniteLoss
 from lightning_ddp_guard.compat.patches import _Wrapped
+from lightning_ddp_guard.runtime import watchdog
 from lightning_ddp_guard.runtime.channel import Channel
-from lightning_ddp_guard.runtime.heartbeat import pulse_key
 
 
 def leftovers(trainer, *others):
@@ -143,12 +144,29 @@ def test_a_barrier_that_ranks_meet_in_different_hooks(launch):
     assert run.results == launch(lambda: trained(Model(), stock=True)).finished().results
 
 
+def test_a_rank_that_is_done_has_not_died(launch):
+    """Rank 0 exits while rank 1 cannot hear it leave, as when a long call holds its interpreter lock."""
+
+    class Model(Classifier):
+        def on_train_end(self):
+            if rank() == 1:
+                ctypes.PyDLL(None).sleep(3)
+                time.sleep(1.5)
+
+    def job():
+        watchdog.SECONDS_TO_LET_GO = 1
+        return trained(Model())
+
+    run = launch(job).quiet()
+    assert "died" not in run.logs[1]
+
+
 def test_keys_of_an_earlier_attempt_are_harmless(launch):
     def job():
         join_group()
         store = dist.distributed_c10d._get_default_store()
         stale = '{"run": "old", "beat": 7, "gone": true, "notices": [{"lost": true}], "error": {"type": "OSError"}}'
-        store.set(pulse_key(rank()), stale)
+        store.set(f"ddp_guard/pulse/0/{rank()}", stale)
         store.set("ddp_guard/old/batch/1/1/verdict", "null")
         return tidy_fit()
 

@@ -112,7 +112,8 @@ def diagnose(pulses: Mapping[int, Pulse], timeout: float, brief: float, abort: b
     if not late:
         # On NCCL the operations may be unknown. Ranks in a guard's round are about to be released.
         places = [(pulse.get("line"), pulse.get("place")) for pulse in pulses.values()]
-        unknown = any(not (pulse.get("collective") or {}).get("operation") for pulse in pulses.values())
+        calls = [pulse.get("collective") or {} for pulse in pulses.values()]
+        unknown = not all(call.get("operation") and call.get("group") for call in calls)
         if broken or ranks.agree(places) or not unknown or any(pulse.get("round") for pulse in pulses.values()):
             return None
         late = ranks.odd_ranks(places)

@@ -25,8 +25,7 @@ class EvenBatches(Check):
         return self.run.trainer.num_training_batches if point == DATA_READY else None
 
     def batch_starts(self, batch: Any) -> None:
-        trainer = self.run.trainer
-        if trainer.is_last_batch and math.isinf(trainer.num_training_batches):
+        if self.run.position.training[2] and math.isinf(self.run.trainer.num_training_batches):
             self.run.meet(self, LAST_BATCH, True)
 
     def batches_ended(self) -> None:

@@ -25,11 +25,16 @@ class ConnectedLoss(Check):
 
     def attach(self) -> None:
         self._parameters = {id(parameter): parameter for parameter in self.run.module.parameters()}
-        self._seen = False
+        self._connected: set[tuple[type, ...]] = set()  # the tops of graphs that were followed to the model
 
     def before_backward(self, loss: Tensor) -> None:
-        self._seen = True
-        if loss.requires_grad and not self._reaches_model(loss) and ddp.backward_syncs(self.run.trainer):
+        top = autograd.top_of(loss.grad_fn)
+        if (top and top in self._connected) or not loss.requires_grad:
+            return
+        if self._reaches_model(loss):
+            # A graph that ends within its top is as short as a fresh zero's, and cheap to follow each time.
+            self._connected.add(top if len(top) == autograd.TOP else ())
+        elif ddp.backward_syncs(self.run.trainer):
             self.run.meet(self, DISCONNECTED, True)
 
     def _reaches_model(self, loss: Tensor) -> bool:
@@ -42,7 +47,7 @@ class ConnectedLoss(Check):
         return count == NODES_TO_LOOK_AT
 
     def observe(self, point: str) -> bool | None:
-        return (point == BATCH and self._seen) or None
+        return (point == BATCH and bool(self._connected)) or None
 
     def judge(self, point: str, records: list[bool]) -> Judgement:
         yield Passed(DisconnectedLoss)
@@ -70,6 +75,8 @@ class EvenBackwards(Check):
     def attach(self) -> None:
         self._passes = 0
         self._at_step: int | None = None
+        if self.run.module.automatic_optimization:  # then passes do not pile up from batch to batch
+            self.sparse = ("before_backward", "before_step")
 
     def before_backward(self, loss: Tensor) -> None:
         self._passes += 1

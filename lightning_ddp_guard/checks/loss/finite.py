@@ -22,6 +22,7 @@ class FiniteLoss(Check):
     no_evidence = "no backward pass was audited"
 
     def attach(self) -> None:
+        self._automatic = self.run.module.automatic_optimization
         self._losses: list[Tensor] = []
         self._places: list[int] = []  # step and batch, in one number that orders them
         self._folded: Tensor | None = None  # the first bad place, and the numbers of bad and of all losses
@@ -29,14 +30,13 @@ class FiniteLoss(Check):
 
     def before_backward(self, loss: Tensor) -> None:
         # Under automatic optimization the tensor is Lightning's own, and keeping it costs no kernel.
-        fresh = self.run.module.automatic_optimization and loss.dim() == 0
-        self._losses.append(loss.detach() if fresh else loss.detach().sum())
+        self._losses.append(loss.detach() if self._automatic else loss.detach().sum())
         self._places.append(self.run.trainer.global_step << _BATCH_BITS | self.run.position.batch % (1 << _BATCH_BITS))
         if len(self._losses) == FOLD_AFTER:
             self._fold()
 
     def _fold(self) -> None:
-        bad = ~torch.stack([loss.to(self._losses[0].device) for loss in self._losses]).isfinite()
+        bad = ~torch.stack([loss.to(self._losses[0].device).reshape(()) for loss in self._losses]).isfinite()
         places = torch.tensor(self._places).to(bad.device, non_blocking=True)
         folded = torch.stack([places.masked_fill(~bad, _NEVER).min(), bad.sum(), (bad | ~bad).sum()])
         if self._folded is not None:

@@ -31,6 +31,7 @@ class Call(NamedTuple):
 class GatheredGradient(Check):
     rules = (GatherWithoutGradient,)
     no_evidence = "no backward pass was audited"
+    sparse = ("before_backward",)
 
     def attach(self) -> None:
         self._calls: list[Call] = []
@@ -46,8 +47,6 @@ class GatheredGradient(Check):
             self._calls.append(Call(call, call.given.grad_fn, calling_line()))
 
     def before_backward(self, loss: Tensor) -> None:
-        if not self.run.watching:
-            return
         self._found = self._found or []
         calls = [call for call in self._calls if self._searches.get(call.line, 0) < AUDITS_TO_SEARCH]
         self._calls.clear()

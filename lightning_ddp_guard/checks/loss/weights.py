@@ -87,6 +87,7 @@ def _number(value: Any) -> float | None:
 class EvenLossWeight(Check):
     rules = (UnevenLossWeight,)
     no_evidence = "no mean or sum was found at the top of the loss"
+    sparse = ("before_backward",)
 
     def attach(self) -> None:
         self._passes: list[list[Term]] = []
@@ -97,7 +98,7 @@ class EvenLossWeight(Check):
         run = self.run
         short = run.trainer.is_last_batch and run.position.batch > 0
         # Manual optimization's passes may be of different losses, so only the first is compared.
-        if run.watching and not short and (run.module.automatic_optimization or not self._passes):
+        if not short and (run.module.automatic_optimization or not self._passes):
             found = terms(loss.grad_fn, loss.output_nr)
             self._passes.append([term for term, _ in zip(found, range(MAX_TERMS))])
 

@@ -252,7 +252,7 @@ def padded_evaluation(subject: str, size: int, counts: Sequence[int], testing: b
     return PaddedEvaluation.finding(
         "warning" if testing or extra / size >= NOTICEABLE else "info",
         subject,
-        f"The ranks scored {sum(counts):,} samples of a set of {size:,}: the sampler repeats {extra:,} to even them out.",
+        f"The ranks scored {sum(counts):,} samples of a set of {size:,}: the sampler repeats {extra:,} as padding.",
         ranks=ranks.evidence([plural(count, "sample") for count in counts]),
         consequence=f"Metrics can be off by up to {extra / size:.2%}, and change with the number of ranks.",
         fix=f"evaluate on one device, or on a number of ranks that divides {size:,}{repair}",

@@ -86,9 +86,11 @@ class Delivery(Check):
     def _note_batch(self, batch: Any) -> None:
         """The batch is read while it is still on the host, and before anything changes it in place."""
         trainer = self.run.trainer
-        for position, (tracker, part) in enumerate(zip(self._trackers, loaders.split_by_loader(trainer, batch))):
-            counters = self._counters.pop(id(tracker.loader), None)
-            tracker.note(part, loaders.delivered_indices(trainer, position), counters)
+        for position, tracker in enumerate(self._trackers):
+            delivered = loaders.delivered_indices(trainer, position)
+            if not tracker.passes_over(delivered):
+                part = loaders.split_by_loader(trainer, batch)[position]
+                tracker.note(part, delivered, self._counters.pop(id(tracker.loader), None))
 
     def batches_ended(self) -> None:
         for tracker in self._trackers:

@@ -40,7 +40,7 @@ class Members:
 
     def sample(self, count: int) -> list[int]:
         """The same items on every rank that has them."""
-        return list(map(int, np.unique(self.ids)[:count]))
+        return sorted(set(np.sort(self.ids)[: 4 * count].tolist()))[:count]
 
     def holds(self, ids: list[int]) -> int:
         return int(np.isin(np.array(ids, dtype=np.uint64), self.ids).sum())
@@ -95,7 +95,9 @@ def _members(dataset: Any, depth: int) -> Members | None:
             and len(column) == size
         ):
             found = _column(column, attributes)
-            if found is not None and len(np.unique(found.ids)) >= 0.5 * size:  # labels tell no items apart
+            if (
+                found is not None and np.count_nonzero(np.diff(np.sort(found.ids))) + 1 >= 0.5 * size
+            ):  # labels tell no items apart
                 return found
     return _by_position(dataset)
 

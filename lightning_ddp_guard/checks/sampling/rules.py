@@ -90,7 +90,8 @@ class SplitLeak(Rule, family=FAMILY):
     `Subset`, `ConcatDataset`, lists, tensors and datasets that hold such, up to a million items (200,000
     rows). It samples 64 validation items. Where only indices are known, it is a warning.
 
-    Fix: split with a fixed generator, `random_split(data, sizes, torch.Generator().manual_seed(0))`, on a sorted listing.
+    Fix: split with a fixed generator, `random_split(data, sizes, torch.Generator().manual_seed(0))`,
+    and sort any listing first.
     """
 
 

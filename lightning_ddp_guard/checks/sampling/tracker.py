@@ -61,6 +61,20 @@ class Tracker:
         self._remapped = chain.shuffling_dataset(loader) is not None
         self.order.begin()
 
+    def passes_over(self, delivered: Any) -> bool:
+        """Most batches hold nothing to note. This counts such a batch, at little cost."""
+        if len(self._head) < HEAD or self.order.wants_more():
+            return False
+        if delivered is None:
+            idle = len(self._head) + len(self._rest) >= self.budget
+        else:
+            plain = (
+                type(delivered) is list and bool(delivered) and type(delivered[0]) is int and type(delivered[-1]) is int
+            )
+            idle = len(self._rest) >= 2 * self.budget or (plain and all(map(self._stride.__rmod__, delivered)))
+        self._batches += idle
+        return idle
+
     def note(self, batch: Any, delivered: Any, counters: dict[int, int | None] | None) -> None:
         """`counters` are the chain's epochs as the sampler began to draw, if it has just done so."""
         self._batches += 1

@@ -24,6 +24,7 @@ class GradientNoise(Check):
     rules = (ScalingEfficiency,)
     no_evidence = "too few samples: no step was measured"
     needs_replicas = True
+    sparse: tuple[str, ...] = ("after_backward",)
 
     def attach(self) -> None:
         ignored = ddp.ignored_names(self.run.module)
@@ -33,6 +34,8 @@ class GradientNoise(Check):
         self._hooks = Patches()
         self._synced = 0  # backward passes since the last optimizer step
         self._stepped_at = self._window = 0
+        if self.run.module.automatic_optimization:  # then each step has one synced pass
+            self.sparse += ("before_backward", "before_step")
         self._norms: deque[tuple[float, float]] = deque(maxlen=KEPT_STEPS)  # on rank 0
 
     def model_wrapped(self) -> None:
@@ -96,7 +99,8 @@ class GradientNoise(Check):
         if (found := noise.estimate(self._norms, run.world_size)) is None:
             yield Skipped(ScalingEfficiency, rules.too_few_samples(len(self._norms)))
             return
-        batch = (sum(run.batch_sizes) or 1) * max(self._window, 1)
+        window = run.trainer.accumulate_grad_batches if run.module.automatic_optimization else max(self._window, 1)
+        batch = (sum(run.batch_sizes) or 1) * window
         scale = found.noise_in_batches(run.world_size)[1] * batch
         run.note("scaling", asdict(found) | {"noise_scale": scale if math.isfinite(scale) else None})
         yield rules.scaling_efficiency(found, run.world_size, batch, is_adaptive(run.trainer.optimizers[0]))

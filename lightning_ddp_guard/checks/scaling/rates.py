@@ -87,6 +87,8 @@ class ScaledRate(Check):
 
     def hear(self, message: dict[str, Any]) -> None:
         self._batch, self._done = message["batch"], message["done"]
+        if self._done and not any(peaks.by_hand for peaks in self._peaks):
+            self.run.auditor.make_sparse(self, "before_step")
         for peaks, factor in zip(self._peaks, message["factors"]):
             peaks.scale(factor)
 
