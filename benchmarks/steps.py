@@ -13,8 +13,8 @@ from benchmarks.harness import make_trainer, on_ranks, seconds_in_guard, table
 WARM_UP = 65  # past the doubling audits, so that every 100 steps hold exactly one
 JOBS = [
     ("ResNet-18", models.resnet18, 100, 2),
-    ("Transformer", models.transformer, 200, 2),
-    ("Tiny", models.tiny, 2000, 4),
+    ("Transformer", models.transformer, 100, 2),
+    ("Tiny", models.tiny, 1000, 3),
 ]
 
 

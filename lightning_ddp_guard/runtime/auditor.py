@@ -99,7 +99,7 @@ class Auditor:
 
     def meet(self, point: str, records: dict[Check, Any], closing: bool = False, began: float | None = None) -> bool:
         """`closing` says that no collective need follow, so that a wait without end is given up."""
-        began, waited = began or time.perf_counter(), self.team.waited
+        began = began or time.perf_counter()
         answering = False
         while True:
             announcements = list(self.announcements.values())[self._announced :]
@@ -114,11 +114,11 @@ class Auditor:
                 return False
             self._announced += len(announcements)
             self._failures = {n: f for n, f in self._failures.items() if n not in verdict["dismissed"]}
-            self.run.meter.last_audit = "", 0.0, 0.0
+            self.run.meter.last_audit = "", 0.0
             self._adopt(verdict)
             if not verdict["asks"]:
                 self.run.meter.audits += point == BATCH
-                self.run.meter.last_audit = point, time.perf_counter() - began, self.team.waited - waited
+                self.run.meter.last_audit = point, time.perf_counter() - began
                 return True
             asked = [(self._everyone[name], question) for name, question in verdict["asks"].items()]
             records = {check: [self.call(check, check.answer, question)] for check, question in asked}
@@ -129,7 +129,7 @@ class Auditor:
             self.ledger.enter(map(Finding.from_dict, verdict["findings"]), verdict["marks"])
         for name in verdict["dismissed"]:
             self._dismiss(name)
-        self.run.schedule.interval = verdict["interval"]
+        self.run.schedule.agree_on(verdict["interval"], self.run.count)
         for name, message in verdict["tells"]:
             self.call(self._everyone[name], self._everyone[name].hear, message)
         if verdict["fatal"]:

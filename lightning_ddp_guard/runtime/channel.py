@@ -35,7 +35,6 @@ class Channel:
 
     def __init__(self, line: Line, prefix: str, rank: int, world_size: int) -> None:
         self.line, self.prefix, self.rank, self.world_size = line, prefix, rank, world_size
-        self.waited = 0.0
         self._spent_keys: list[str] = []
         # Rank 0's main thread and its watchdog decide a round's fate under this lock.
         self._fate = threading.Lock()
@@ -99,12 +98,9 @@ class Channel:
         """Ask until the answer is true. Pauses grow with the wait, so a long one costs the store little."""
         start, last_look = time.perf_counter(), False
         shortest = 2e-5 * (1 if self.rank == 0 else self.world_size)
-        try:
-            while not (answer := self.line.ask(request, _after_grace(give_up))):
-                if last_look:
-                    raise GaveUp
-                last_look = give_up()  # the reason to give up may be that rank 0 has answered and left
-                time.sleep(min(max(shortest, (time.perf_counter() - start) / 8), max(0.05, shortest)))
-            return answer
-        finally:
-            self.waited += time.perf_counter() - start
+        while not (answer := self.line.ask(request, _after_grace(give_up))):
+            if last_look:
+                raise GaveUp
+            last_look = give_up()  # the reason to give up may be that rank 0 has answered and left
+            time.sleep(min(max(shortest, (time.perf_counter() - start) / 8), max(0.05, shortest)))
+        return answer

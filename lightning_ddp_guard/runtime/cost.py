@@ -16,7 +16,7 @@ class Meter:
         self.began = time.perf_counter()
         self.spent = 0.0
         self.audits = 0
-        self.last_audit: tuple[str, float, float] = ("", 0.0, 0.0)  # its point, its time, and the wait in it
+        self.last_audit: tuple[str, float] = ("", 0.0)  # its point and its time
         self._skew = 0.0
         self._depth = 0
         self._entered = 0.0
@@ -33,15 +33,16 @@ class Meter:
         if self._depth == 0:
             self.spent += time.perf_counter() - self._entered
 
-    def settle(self, last_audits: list[tuple[str, float, float]]) -> None:
+    def settle(self, last_audits: list[tuple[str, float]]) -> None:
         """On rank 0, with each rank's previous audit.
 
-        The slowest rank waited for the guard alone. What the others waited beyond that, they would have
-        waited in their next collective.
+        The rank that came last was held by the guard alone. What the others spent beyond that, they would
+        have waited in their next collective.
         """
-        self._skew += last_audits[0][2] - min(waited for _, _, waited in last_audits)
+        cost = min(seconds for _, seconds in last_audits)
+        self._skew += last_audits[0][1] - cost
         if last_audits[0][0] == "batch":
-            self._batch_audits.append(min(seconds for _, seconds, _ in last_audits))
+            self._batch_audits.append(cost)
 
     def fitting_interval(self, schedule: Schedule, count: int) -> int:
         """On rank 0, at the audit of batch number `count`."""

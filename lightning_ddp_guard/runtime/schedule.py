@@ -29,6 +29,10 @@ class Schedule:
             self._due = doubled if doubled < self.interval else (count // self.interval + 1) * self.interval
         return count == 1 or until_step < WATCHED_OF_A_WINDOW, count == 1 or until_step == 0
 
+    def agree_on(self, interval: int, count: int) -> None:
+        if interval != self.interval:
+            self.interval, self._due = interval, (count // interval + 1) * interval
+
     def audit_next_batch(self) -> None:
         self._due = 0
 

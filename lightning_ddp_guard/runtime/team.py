@@ -32,8 +32,6 @@ class GuardTimeout(RuntimeError):
 class Alone:
     """One process: every round is over at once."""
 
-    waited = 0.0
-
     def roll_call(self, record: Any, judge: Judge, triage: Triage) -> Any:
         return self.meet("roll-call", record, judge, False)
 
@@ -62,10 +60,6 @@ class Team:
         self._channel = Channel(self._line, "", run.rank, run.world_size)
         self._held: Counter[str] = Counter()  # rounds of each point since the latest batch began
         self._held_at = 0
-
-    @property
-    def waited(self) -> float:
-        return self._channel.waited
 
     def roll_call(self, record: Any, judge: Judge, triage: Triage) -> Any:
         """The first round. None where a rank has no guard, and then no round follows."""

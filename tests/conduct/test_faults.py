@@ -249,3 +249,23 @@ def test_checks_that_need_replicas_are_skipped_on_other_strategies(launch):
 
     run = launch(lambda: trained(Classifier(lr=0.1 + rank()), strategy=Sharded(), callbacks=[guard.DDPGuard()])).quiet()
     assert "not full replicas" in run.report["checks"]["diverged-weights"]["reason"]
+
+
+@pytest.mark.parametrize("interval", [None, 100])
+def test_costly_audits_stretch_the_default_interval_on_all_ranks(launch, interval):
+    def job():
+        audited, observe = [], SameReplicas.observe
+
+        def slowly(check, point):
+            if point == "batch":
+                audited.append(check.run.count)
+                time.sleep(0.25 if rank() == 1 and check.run.count >= 8 else 0)
+            return observe(check, point)
+
+        SameReplicas.observe = slowly
+        fit(Classifier(), shuffled(2 * 205, 1), max_epochs=1, guarded={"every_n_steps": interval})
+        return audited
+
+    run = launch(job).quiet()
+    assert run.results[0] == run.results[1] and (200 in run.results[0]) == (interval == 100)
+    assert run.report["cost"]["interval_stretched"] == ("stretched" in run.logs[0]) == (interval is None)

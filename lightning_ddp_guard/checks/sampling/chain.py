@@ -161,5 +161,7 @@ def permutes(link: Any) -> bool:
 
 def uses_random_numbers(sampler: Any) -> bool:
     """Whether its `__iter__` draws without a generator of its own making."""
+    if type(sampler).__iter__ is RandomSampler.__iter__:  # it seeds one from the global stream
+        return True
     names = _names_in_methods(sampler, ["__iter__"])
     return bool(names & {*_SHUFFLING, "sample", "multinomial"}) and not names & _SEEDING
