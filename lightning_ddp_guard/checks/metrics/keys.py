@@ -31,7 +31,7 @@ class SameLogKeys(Check):
     def attach(self) -> None:
         run = self.run
         self._pending: list[str] = []
-        self._cleared = 0
+        self._cleared: set[str] = set()
         self._final = self._all_final = False
         self._step_keys: dict[bool, list[str]] = {True: [], False: []}  # by whether they are training's
         self._first_evaluation_batch = Patches()
@@ -44,15 +44,12 @@ class SameLogKeys(Check):
         results.around_final_reads(run.trainer, run.patches, self._final_read)
 
     def _before_read(self, collection: Any, item: Logged) -> None:
-        if item.awaits_reduction:
-            if not self._cleared:
-                self._agree(
-                    [i.name for i in results.logged(collection, current_loader_only=True) if i.awaits_reduction]
-                )
-            self._cleared = max(self._cleared - 1, 0)
+        if item.awaits_reduction and item.name not in self._cleared:
+            self._agree([i.name for i in results.logged(collection, current_loader_only=True) if i.awaits_reduction])
+        self._cleared.discard(item.name)
 
     def _final_read(self, original: Callable[[], Any]) -> Any:
-        self._final, self._all_final, self._cleared = True, False, 0
+        self._final, self._all_final, self._cleared = True, False, set()
         try:
             values = original()
             self.run.shielded(self, self._agree_on_the_end)()
@@ -66,13 +63,13 @@ class SameLogKeys(Check):
 
     def _agree(self, pending: list[str]) -> None:
         self._pending = pending
-        self._cleared, self._all_final = len(pending), True  # what holds if the ranks cannot meet
+        self._cleared, self._all_final = set(pending), True  # what holds if the ranks cannot meet
         record = {"digest": combine(pending), "final": self._final}
         closing = not pending and (self.run.stage != "fit" or loops.is_last_epoch(self.run.trainer))
         self.run.meet(self, REDUCTION, record, closing)
 
     def hear(self, message: dict[str, Any]) -> None:
-        self._cleared, self._all_final = message["cleared"], message["all_final"]
+        self._cleared, self._all_final = set(self._pending[: message["cleared"]]), message["all_final"]
 
     # Step-level keys are reduced inside `self.log`, so they are compared afterwards.
 
