@@ -26,7 +26,7 @@ def wheel(folder):
 
 
 def git_url(folder):
-    return f"lightning-ddp-guard @ git+{ROOT.as_uri()}"  # what is committed
+    return f"git+{ROOT.as_uri()}"  # what is committed
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
