@@ -17,7 +17,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def on_ranks(job, ranks=2, deadline=900):
+def on_ranks(job, ranks=2, deadline=3600):
     """What `job()` returns on each rank."""
     fork = multiprocessing.get_context("fork")
     results = fork.Queue()
