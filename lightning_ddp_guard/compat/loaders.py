@@ -1,9 +1,7 @@
 """Loaders: which ones are live, what Lightning did to them, and the indices that they hand out."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 from torch.utils import _pytree
@@ -225,20 +223,16 @@ def is_stock_shard(sampler: Any) -> bool:
     return stock or (type(sampler).__name__ == "DistributedSamplerWrapper" and wrapped_sampler(sampler) is not None)
 
 
-def _strategy_hook_in_progress() -> str | None:
-    """The hook that Lightning's loop called last, however many patches lie between it and here."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_call_strategy_hook":
-        frame = frame.f_back
-    return frame.f_locals.get("hook_name") if frame else None
-
-
-def on_training_batch(trainer: Any, patches: Patches, note: Callable[[Any], None]) -> None:
-    """Show `note` each training batch once, before it moves to the device."""
+def before_transfer(trainer: Any, patches: Patches, note: Callable[[Any], None]) -> None:
+    """Show `note` whatever is about to move to the device."""
 
     def wrapper(original: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if trainer.training and _strategy_hook_in_progress() == "batch_to_device":  # users call it too
-            note(batch)
+        note(batch)
         return original(batch, *args, **kwargs)
 
     patches.wrap(trainer.strategy, "batch_to_device", wrapper)
+
+
+def transfers_training_batch(trainer: Any) -> bool:
+    """Whether the transfer in progress is the training loop's own. Users' hooks move batches too."""
+    return trainer.training and private(trainer.lightning_module, "_current_fx_name") == "batch_to_device"

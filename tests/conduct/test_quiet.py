@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
-from support.jobs import Classifier, Manual, Rows, Validating, fit, held_out, make_trainer, shuffled
+from support.jobs import Classifier, Feed, Manual, Rows, Validating, fit, held_out, make_trainer, shuffled
 from support.ranks import rank
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -170,6 +170,16 @@ def test_one_device_prints_nothing(launch):
     run = launch(lambda: fitted(Classifier(nn.BatchNorm1d(12))) and None, ranks=1).quiet()
     assert "ddp-guard" not in run.logs[0] and run.report["findings"] == []
     assert run.report["checks"]["diverged-weights"] == {"status": "skipped", "reason": "there is one process"}
+
+
+def test_a_batch_that_the_user_moves_to_the_device_is_not_taken_for_training_data(launch):
+    class Model(Classifier):
+        def on_train_batch_start(self, *_):
+            for batch in held_out(512, 64):  # the same on every rank
+                self.trainer.strategy.batch_to_device(batch)
+
+    run = launch(lambda: fit(Model(), DataLoader(Feed(), 4)) and None).quiet()
+    assert run.status("duplicated-data") == run.status("overlapping-shards") == "passed"
 
 
 @dataclasses.dataclass

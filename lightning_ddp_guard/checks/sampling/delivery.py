@@ -40,7 +40,7 @@ class Delivery(Check):
         self._at_batch_start: list[int] = []
         self._judges: list[LoaderJudge] = []  # on rank 0
         loaders.on_sampler_injection(run.trainer, run.patches, run.shielded(self, self._tap))
-        loaders.on_training_batch(run.trainer, run.patches, run.shielded(self, self._note_batch))
+        loaders.before_transfer(run.trainer, run.patches, run.shielded(self, self._note_batch))
 
     def _order_for(self, position: int) -> OrderTracker:
         run, saved = self.run, None
@@ -86,6 +86,8 @@ class Delivery(Check):
     def _note_batch(self, batch: Any) -> None:
         """The batch is read while it is still on the host, and before anything changes it in place."""
         trainer = self.run.trainer
+        if not loaders.transfers_training_batch(trainer):
+            return
         for position, tracker in enumerate(self._trackers):
             delivered = loaders.delivered_indices(trainer, position)
             if not tracker.passes_over(delivered):
