@@ -7,6 +7,8 @@ import sys
 import warnings
 
 os.environ["OMP_NUM_THREADS"] = "1"  # one core a rank
+os.environ["RES_OPTIONS"] = "attempts:0"  # torch asks the name server about each of 1,024 store connections
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # and would warn of each
 PARTS = ("steps", "digests", "memory", "ranks")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

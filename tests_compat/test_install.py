@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def succeed(command, cwd):
-    done = run_command(command, cwd, deadline=1800)
+    done = run_command(command, cwd, {"RES_OPTIONS": ""}, deadline=1800)  # pip needs the name server
     assert done.returncode == 0, done.stdout
     return done.stdout
 

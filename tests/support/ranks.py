@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -18,7 +19,13 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+LOOPBACK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    # torch asks the name server about each store connection, and a lost answer holds a rank for 5 s.
+    "RES_OPTIONS": "attempts:0",
+}
+_NO_NAME_SERVER = re.compile(r".*\[c10d\] The hostname of the client socket cannot be retrieved.*\n")
 _ports_given = 0
 
 
@@ -143,7 +150,7 @@ def _run_rank(job, folder, index, env):
 def _collect(folder, exit_codes):
     files = [folder / f"rank{r}.pickle" for r in range(len(exit_codes))]
     results, errors = zip(*(pickle.loads(f.read_bytes()) if f.exists() else (None, None) for f in files))
-    logs = [file.with_suffix(".log").read_text() for file in files]
+    logs = [_NO_NAME_SERVER.sub("", file.with_suffix(".log").read_text()) for file in files]
     report = folder / "report" / "report.json"
     stored = json.loads(report.read_text()) if report.is_file() else None
     return Outcome(folder, list(results), list(errors), exit_codes, logs, stored)
@@ -173,4 +180,4 @@ def run_command(command, cwd, env=None, deadline=180):
             _kill_group(process.pid)
             pytest.fail(f"{command} still ran after {deadline} s:\n{process.communicate()[0]}")
         _kill_group(process.pid)
-    return subprocess.CompletedProcess(command, process.returncode, output)
+    return subprocess.CompletedProcess(command, process.returncode, _NO_NAME_SERVER.sub("", output))
