@@ -10,6 +10,8 @@ import lightning.pytorch as pl
 
 from lightning_ddp_guard.runtime.hooks import Hooks
 
+FORK = multiprocessing.get_context("fork")
+
 
 def free_port():
     with socket.socket() as probe:
@@ -17,38 +19,46 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def on_ranks(job, ranks=2, deadline=3600):
+def on_ranks(job, ranks=2):
     """What `job()` returns on each rank."""
-    fork = multiprocessing.get_context("fork")
-    results = fork.Queue()
-    with tempfile.TemporaryDirectory() as folder:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-        shared |= {"NODE_RANK": "0", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    return side_by_side([job], ranks)[0]
 
-        def run(rank):
+
+def side_by_side(jobs, ranks=2, deadline=3600):
+    """Runs the jobs at once, each on ranks of its own."""
+    results, ports = FORK.Queue(), set()
+    while len(ports) < len(jobs):
+        ports.add(free_port())
+    with tempfile.TemporaryDirectory() as folder:
+        shared = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
+        shared["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+
+        def run(side, port, rank):
             os.chdir(folder)
-            os.environ.update(shared, LOCAL_RANK=str(rank))
-            with open(f"rank{rank}.log", "w") as sys.stderr:
+            os.environ.update(shared, MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+            with open(f"side{side}-rank{rank}.log", "w") as sys.stderr:
                 try:
-                    results.put((rank, job()))
+                    results.put(((side, rank), jobs[side]()))
                 except Exception as error:
-                    results.put((rank, RuntimeError(f"rank {rank}: {error!r}")))
+                    results.put(((side, rank), RuntimeError(f"rank {rank}: {error!r}")))
             results.close()
             results.join_thread()
             os._exit(0)
 
-        processes = [fork.Process(target=run, args=(rank,)) for rank in range(ranks)]
+        seats = [(side, port, rank) for side, port in enumerate(ports) for rank in range(ranks)]
+        processes, found = [FORK.Process(target=run, args=seat) for seat in seats], {}
         try:
             for process in processes:
                 process.start()
-            found = dict(results.get(timeout=deadline) for _ in processes)
+            for _ in processes:
+                seat, found[seat] = results.get(timeout=deadline)
+                if isinstance(found[seat], Exception):
+                    raise found[seat]
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-    if errors := [result for result in found.values() if isinstance(result, Exception)]:
-        raise errors[0]
-    return [found[rank] for rank in range(ranks)]
+    return [[found[side, rank] for rank in range(ranks)] for side in range(len(jobs))]
 
 
 def make_trainer(strategy, steps, callbacks=()):

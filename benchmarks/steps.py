@@ -1,67 +1,110 @@
-"""Added time a step. Whole runs are noisy, so the sides alternate, and stock is also held against stock."""
+"""Added time a step. A machine's speed drifts, so all sides run at once and take turns of a few steps."""
 
+import functools
 import itertools
 import statistics
+import threading
 import time
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks.spike import SpikeDetection
 
 from benchmarks import models
-from benchmarks.harness import make_trainer, on_ranks, seconds_in_guard, table
+from benchmarks.harness import FORK, make_trainer, seconds_in_guard, side_by_side, table
 
 WARM_UP = 65  # past the doubling audits, so that every 100 steps hold exactly one
-JOBS = [
+ROUNDS = 3
+RANKS = 2
+JOBS = [  # with the steps measured, and the steps of a turn
     ("ResNet-18", models.resnet18, 100, 2),
-    ("Transformer", models.transformer, 100, 2),
-    ("Tiny", models.tiny, 1000, 3),
+    ("Transformer", models.transformer, 100, 4),
+    ("Tiny", models.tiny, 2000, 20),
 ]
 
 
+class Timing(NamedTuple):
+    step: float
+    inside: float  # the guard's part of a step
+    between_audits: float  # its part of the median step
+    threads: float  # its threads' share of a core
+
+
+class Turns:
+    def __init__(self, sides):
+        self.everyone = FORK.Barrier(sides * RANKS)
+        self._may_run = [[FORK.Semaphore(int(side == 0)) for _ in range(RANKS)] for side in range(sides)]
+
+    def take(self, side, rank):
+        self._may_run[side][rank].acquire()
+
+    def pass_on(self, side, rank):
+        self._may_run[(side + 1) % len(self._may_run)][rank].release()
+
+
 class Clock(pl.Callback):
-    def __init__(self):
-        self.marks = []
+    """Counts the time of its own side's turns."""
+
+    def __init__(self, turns, side, steps, turn):
+        self.turns, self.side, self.steps, self.turn = turns, side, steps, turn
+        self.seconds, self.in_guard, self.ends = 0.0, [], []
 
     def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step >= WARM_UP:
-            self.marks.append((time.perf_counter(), seconds_in_guard(trainer)))
+        done = trainer.global_step - WARM_UP
+        if done < 0:
+            return
+        self.in_guard.append(seconds_in_guard(trainer))
+        if done > 0 and done % self.turn == 0:
+            self.seconds += time.perf_counter() - self.began
+            self.turns.pass_on(self.side, trainer.global_rank)
+        if done in (0, self.steps):
+            self.turns.everyone.wait()
+            self.ends.append((time.perf_counter(), seconds_in_guard_threads()))
+        if done < self.steps and done % self.turn == 0:
+            self.turns.take(self.side, trainer.global_rank)
+            self.began = time.perf_counter()
+
+    def timing(self):
+        inside = [after - before for before, after in itertools.pairwise(self.in_guard)]
+        wall, threads = (last - first for first, last in zip(*self.ends))
+        return Timing(self.seconds / self.steps, statistics.mean(inside), statistics.median(inside), threads / wall)
 
 
-def timed(make, steps, side):
-    """Seconds a step, those inside the guard, and the median of those, which is a batch between audits."""
+def seconds_in_guard_threads():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("ddp-guard")]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
-    def job():
-        clock = Clock()
-        extra = [SpikeDetection(atol=1e9)] if side == "spike" else []
-        make_trainer("ddp_guard" if side == "guard" else "ddp", WARM_UP + steps + 1, [clock, *extra]).fit(make())
-        wall, guard = zip(*clock.marks)
-        typical = statistics.median(after - before for before, after in itertools.pairwise(guard))
-        return (wall[-1] - wall[0]) / steps, (guard[-1] - guard[0]) / steps, typical
 
+def one_round(make, steps, turn, names):
+    turns = Turns(len(names))
+
+    def job(side, name):
+        clock = Clock(turns, side, steps, turn)
+        extra = [SpikeDetection(atol=1e9)] if name == "spike" else []
+        make_trainer("ddp_guard" if name == "guard" else "ddp", WARM_UP + steps + 1, [clock, *extra]).fit(make())
+        return clock.timing()
+
+    sides = side_by_side([functools.partial(job, *side) for side in enumerate(names)], RANKS)
     # The rank that spent least in the guard is the one that waited for no other.
-    return min(on_ranks(job), key=lambda result: result[1])
+    return {name: min(ranks, key=lambda timing: timing.inside) for name, ranks in zip(names, sides)}
 
 
-def row(name, make, steps, rounds):
-    sides = ["guard", "spike"] if name == "Tiny" else ["guard"]
-    runs = {side: [] for side in ("stock", *sides)}
-    for side in ["stock", *[*sides, "stock"] * rounds]:
-        runs[side].append(timed(make, steps, side))
-    stock = [run[0] for run in runs["stock"]]
-    around = [(before + after) / 2 for before, after in itertools.pairwise(stock)]
+def row(model, make, steps, turn):
+    names = ["stock", "guard", "stock again", *(["spike"] if model == "Tiny" else [])]
+    rounds = [one_round(make, steps, turn, names) for _ in range(ROUNDS)]
 
-    def ratio(side):
-        return (
-            f"{statistics.median(run[0] / base for run, base in zip(runs[side], around)):.3f}" if side in runs else ""
-        )
+    def against_stock(name):
+        if name not in names:
+            return ""
+        ratios = sorted(timings[name].step / timings["stock"].step for timings in rounds)
+        return f"{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})"
 
-    inside, typical = (statistics.median(run[column] for run in runs["guard"]) for column in (1, 2))
-    noise = sorted(after / before for before, after in itertools.pairwise(stock))
-    step = statistics.median(stock)
-    figures = f"{step * 1e3:.1f} ms", f"{inside / step:.2%}", f"{typical * 1e6:.0f} µs"
-    return name, *figures, ratio("guard"), f"{noise[0]:.3f} to {noise[-1]:.3f}", ratio("spike")
+    step = statistics.median(timings["stock"].step for timings in rounds)
+    guard = Timing(*map(statistics.median, zip(*(timings["guard"] for timings in rounds))))
+    counted = f"{guard.inside / step:.2%}", f"{guard.threads:.2%}", f"{guard.between_audits * 1e6:.0f} µs"
+    return model, f"{step * 1e3:.1f} ms", *counted, *map(against_stock, ("guard", "stock again", "spike"))
 
 
 def main():
-    header = ["Model", "Stock step", "Counted in the guard", "A batch between audits"]
+    header = ["Model", "Stock step", "Counted in the guard", "Its threads", "A batch between audits"]
     table([*header, "Guard / stock", "Stock / stock", "SpikeDetection / stock"], (row(*job) for job in JOBS))
