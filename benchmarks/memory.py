@@ -1,5 +1,7 @@
 """Extra memory on rank 0, which also judges."""
 
+import ctypes
+import platform
 import resource
 
 import lightning.pytorch as pl
@@ -11,10 +13,18 @@ from benchmarks.harness import make_trainer, on_ranks, table
 STEPS = 100_000
 
 
+def return_freed_memory():
+    """Otherwise glibc keeps freed tensors, and the peak swings by hundreds of MB with the heap's layout."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 128 * 1024)
+
+
 def peak(strategy):
     def job():
+        return_freed_memory()
         make_trainer(strategy, 4).fit(models.one_gigabyte())
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
     return on_ranks(job)[0]
 

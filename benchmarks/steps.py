@@ -1,9 +1,8 @@
 """Added time a step. A machine's speed drifts, so all sides run at once and take turns of a few steps."""
 
-import ctypes
 import functools
+import gc
 import itertools
-import platform
 import statistics
 import threading
 import time
@@ -55,6 +54,8 @@ class Clock(pl.Callback):
         done = trainer.global_step - WARM_UP
         if done < 0:
             return
+        if done == 0:
+            gc.collect()  # one full collection is due after the imports, and would land on one side's clock
         self.in_guard.append(seconds_in_guard(trainer))
         if done > 0 and done % self.turn == 0:
             self.seconds += time.perf_counter() - self.began
@@ -77,19 +78,10 @@ def seconds_in_guard_threads():
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
 
-def keep_freed_memory():
-    """Whether glibc hands memory back at every step hangs on the heap's layout, and moves any side by 5%."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
-
-
 def one_round(make, steps, turn, names):
     turns = Turns(len(names))
 
     def job(side, name):
-        keep_freed_memory()
         clock = Clock(turns, side, steps, turn)
         extra = [SpikeDetection(atol=1e9)] if name == "spike" else []
         make_trainer("ddp_guard" if name == "guard" else "ddp", WARM_UP + steps + 1, [clock, *extra]).fit(make())
