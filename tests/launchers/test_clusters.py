@@ -33,6 +33,16 @@ def test_two_torchrun_nodes_with_no_shared_folder(tmp_path):
     assert [list(f["ranks"]) for f in report["findings"] if f["rule"] == "diverged-optimizer"] == [["0-1", "2-3"]]
 
 
+def test_a_torchrun_restart_is_not_misled_by_the_failed_attempt(tmp_path):
+    meeting = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *meeting, JOB.with_name("restarted_job.py")]
+    done = run_command(command, tmp_path, {"DDP_GUARD": "1"}, deadline=300)
+    assert done.returncode == 0 and done.stdout.count("ddp-guard: 2 ranks") == 2, done.stdout
+    report = json.loads((tmp_path / "ddp_guard/report.json").read_text())
+    assert {finding["severity"] for finding in report["findings"]} <= {"info"}
+    assert report["checks"]["diverged-weights"]["status"] == report["checks"]["stalled-rank"]["status"] == "passed"
+
+
 def under_srun(tasks, nodes, faulty):
     """With the variables that srun sets, and none of torch's."""
     for name in ("LOCAL_RANK", "WORLD_SIZE", "NODE_RANK"):

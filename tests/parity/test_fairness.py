@@ -26,6 +26,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+import lightning_ddp_guard as guard
 from lightning_ddp_guard.parity import store
 
 
@@ -233,3 +234,17 @@ def test_an_average_that_gloo_may_lack_works_on_a_strided_tensor():
         return classify(model, (batch[0] - centre.flatten(), batch[1]))
 
     matches(lambda: fit(Model(loss)))
+
+
+GUARDED = {
+    "strategy": lambda: {"strategy": guard.DDPGuardStrategy(fail_on="warning", find_unused_parameters=True)},
+    "callback": lambda: {"callbacks": [guard.DDPGuard(fail_on="warning")]},
+}
+
+
+@pytest.mark.parametrize("way", GUARDED)
+def test_a_script_that_has_the_guard_on(way, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matches(lambda: fit(Model(), **GUARDED[way]()), steps=2)
+    local = only_finding(lambda: fit(Model(contrast(lambda _, x: x)), **GUARDED[way]()), steps=2)
+    assert local.rule == "batch-coupled-loss" and list(tmp_path.iterdir()) == []
