@@ -69,7 +69,6 @@ class Team:
         if verdict is None:
             self.watchdog.broken_up = True
             return None
-        self.heartbeat.seen.pop(0, None)
         self.watchdog.coordinator = Coordinator(self._channel) if rank == 0 else None
         self.watchdog.triage = triage
         return verdict
@@ -100,10 +99,13 @@ class Team:
         leader = json.loads(self._line.ask(lambda store: store.get(self.heartbeat.key(0)), expired))
         self._channel.prefix = f"ddp_guard/{leader['run']}"
         try:
-            return None if missing else self._channel.exchange("roll-call", record, judge, give_up)
+            verdict = None if missing else self._channel.exchange("roll-call", record, judge, give_up)
         finally:
             if rank == 0:  # does nothing where the round was judged
                 self._channel.abandon("roll-call", expired)
+        if verdict is not None and rank != 0:
+            self.heartbeat.seen[0] = leader  # the round proves that this pulse is no earlier attempt's
+        return verdict
 
     def can_meet(self, point: str) -> bool:
         self.raise_if_stopped()
