@@ -18,7 +18,7 @@ from lightning_ddp_guard.callbacks import (
     SyncBatchNormGuard,
 )
 from lightning_ddp_guard.core.finding import DDPGuardError, Finding
-from lightning_ddp_guard.parity import assert_parity
+from lightning_ddp_guard.preflight.assertion import assert_parity
 from lightning_ddp_guard.strategy import DDPGuardStrategy
 
 __all__ = [

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from lightning_ddp_guard.checks import FAMILIES
 from lightning_ddp_guard.core.rule import RULES, rule_named
-from lightning_ddp_guard.parity import command as parity
+from lightning_ddp_guard.preflight import command as parity
 from lightning_ddp_guard.report import files, html, rules_page, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
 

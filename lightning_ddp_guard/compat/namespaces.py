@@ -33,7 +33,10 @@ NAMESPACES = _installed()
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as Callback
+    from lightning.pytorch import LightningModule as LightningModule
+    from lightning.pytorch import Trainer as Trainer
 else:
+    LightningModule, Trainer = NAMESPACES[0].LightningModule, NAMESPACES[0].Trainer  # for annotations only
 
     class Callback(*(namespace.Callback for namespace in NAMESPACES)):
         """A callback that both Trainers accept. Lightning 1.9 gives these two hooks one more argument."""

@@ -1,53 +1,11 @@
-"""The private names of Lightning and torch that a parity run needs. Its patches are never undone."""
+"""The private names of Lightning that a parity run needs."""
 
 import copy
-import importlib
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
-import torch
-from torch import Tensor, nn
+from lightning_ddp_guard.compat.namespaces import NAMESPACES, Callback, Trainer
 
-from lightning_ddp_guard.compat.namespaces import NAMESPACES
-
-_DROPOUT_KERNELS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 _NOT_REPLICATED = ("deepspeed", "fsdp", "sharded", "modelparallel", "xla", "colossal", "bagua", "horovod")
-
-
-def import_what_optimizers_import() -> None:
-    """It takes seconds, so do it once before forking."""
-    importlib.import_module("torch._dynamo")
-
-
-def replace_dropout_kernels(replacement: Callable[..., Tensor]) -> None:
-    """Below `torch.nn.functional`, so that it does not matter how or when a script imported that."""
-    for owner in (torch, torch._VF):
-        for name in _DROPOUT_KERNELS:
-            setattr(owner, name, replacement)
-            setattr(owner, f"{name}_", replacement)
-
-
-def make_gather_gradients_contiguous() -> None:
-    """On gloo the backward pass of torch's differentiable gather misreads a strided gradient."""
-    gather = getattr(importlib.import_module("torch.distributed.nn.functional"), "_AllGather", None)
-    if gather is not None:
-        backward = gather.backward
-        gather.backward = staticmethod(lambda ctx, *parts: backward(ctx, *(p.contiguous() for p in parts)))
-
-
-def overwrite(tensor: Tensor, value: Tensor) -> None:
-    """Without telling autograd, which may hold the tensor for a later backward pass."""
-    if tensor.layout != torch.strided:
-        return
-    if 0 in tensor.stride() and tensor.numel() > 1:  # expanded, such as position ids: not writable in place
-        tensor.data = value.to(tensor)
-        return
-    with torch.inference_mode(tensor.is_inference()):
-        tensor.data.copy_(value)
-
-
-def has_tensors_that_ddp_ignores(model: nn.Module) -> bool:
-    return bool(getattr(model, "_ddp_params_and_buffers_to_ignore", None))
 
 
 def set_rank_of_process(rank: int) -> None:
@@ -56,11 +14,16 @@ def set_rank_of_process(rank: int) -> None:
         namespace.utilities.rank_zero_only.rank = rank
 
 
-def single_device_strategy(namespace: Any) -> str | None:
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list, which its class does not declare."""
+    return vars(trainer)["callbacks"]
+
+
+def single_device_strategy(namespace: ModuleType) -> str | None:
     return None if namespace.__version__.startswith("1.") else "auto"
 
 
-def ddp_strategy_like(namespace: Any, asked: Any, backend: str) -> tuple[Any, str]:
+def ddp_strategy_like(namespace: ModuleType, asked: object, backend: str) -> tuple[object, str]:
     """The script's DDP strategy for ranks that are already running, and the name of any that it replaces."""
     ddp = namespace.strategies.DDPStrategy
     name = asked if isinstance(asked, str) else " ".join(cls.__name__ for cls in type(asked).__mro__)
@@ -77,10 +40,10 @@ def ddp_strategy_like(namespace: Any, asked: Any, backend: str) -> tuple[Any, st
     return ddp(process_group_backend=backend, **options), ""
 
 
-def silent_logger(namespace: Any, folder: str) -> Any:
+def silent_logger(namespace: ModuleType, folder: str) -> object:
     """A logger that accepts any call, so that `self.logger.experiment.add_image(...)` still runs."""
 
-    class SilentLogger(namespace.loggers.logger.DummyLogger):
+    class SilentLogger(namespace.loggers.logger.DummyLogger):  # type: ignore[name-defined]
         save_dir = log_dir = root_dir = folder
 
     return SilentLogger()

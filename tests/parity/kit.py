@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ddp_guard.parity.records import Job, Settings
-from lightning_ddp_guard.parity.verdict import check
+from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
+from lightning_ddp_guard.preflight.verdict import check
 
 
 def points(count=64):
@@ -63,27 +63,27 @@ def fit(model, train=None, validation=None, **options):
     trainer.fit(model, DataLoader(points(), 4, shuffle=True) if train is None else train, validation)
 
 
-def compare(job, **settings):
-    return check(Job(job), Settings(timeout=60, **settings), lambda _: None)
+def compare(job, **options):
+    return check(UserScript(job), ParityOptions(timeout=60, **options), lambda _: None)
 
 
 def _story(outcome):
     return "\n".join(text.plain for text in outcome.texts())
 
 
-def matches(job, **settings):
-    outcome = compare(job, **settings)
+def matches(job, **options):
+    outcome = compare(job, **options)
     assert outcome.verdict == "match", _story(outcome)
     return outcome
 
 
-def only_finding(job, **settings):
-    outcome = compare(job, **settings)
+def only_finding(job, **options):
+    outcome = compare(job, **options)
     assert outcome.verdict == "mismatch" and len(outcome.findings) == 1, _story(outcome)
     return outcome.findings[0]
 
 
-def why_inconclusive(job, **settings):
-    outcome = compare(job, **settings)
+def why_inconclusive(job, **options):
+    outcome = compare(job, **options)
     assert outcome.verdict == "inconclusive", _story(outcome)
     return " ".join(outcome.reasons)

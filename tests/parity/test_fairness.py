@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import lightning_ddp_guard as guard
-from lightning_ddp_guard.parity import store
+from lightning_ddp_guard.preflight.record import store
 
 
 class DropPath(nn.Module):

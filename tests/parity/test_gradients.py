@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lightning_ddp_guard.parity.gradients import Comparison, pairs
-from lightning_ddp_guard.parity.store import Store, pack
+from lightning_ddp_guard.preflight.compare.gradients import GradientComparison, distances
+from lightning_ddp_guard.preflight.record.store import DiskStore, pack
 
 WEIGHT = torch.linspace(-1, 1, 1000)
 RIPPLE = torch.sin(torch.arange(1000.0))
@@ -12,13 +12,13 @@ RIPPLE = torch.sin(torch.arange(1000.0))
 
 @pytest.fixture
 def compare(tmp_path):
-    store = Store(tmp_path)
+    store = DiskStore(tmp_path)
 
     def compare(alone, ranks, repeated=None):
         def against(other):
-            return pairs(store, *({n: store.put(pack(t)) for n, t in side.items()} for side in (alone, other)))
+            return distances(store, *({n: store.put(pack(t)) for n, t in side.items()} for side in (alone, other)))
 
-        return Comparison(against(ranks), 3e-5, repeated and against(repeated))
+        return GradientComparison(against(ranks), 3e-5, repeated and against(repeated))
 
     return compare
 
@@ -54,5 +54,5 @@ def test_a_nan_on_the_ranks_alone_is_a_difference(compare):
 
 
 def test_a_sample_is_stored_without_the_dataset_that_it_is_a_view_of(tmp_path):
-    store, sample = Store(tmp_path), torch.randn(1000, 100).bfloat16()[:4, 7]
+    store, sample = DiskStore(tmp_path), torch.randn(1000, 100).bfloat16()[:4, 7]
     assert len(pack(sample)) < 500 and torch.equal(store.get(store.put(pack(sample))), sample)

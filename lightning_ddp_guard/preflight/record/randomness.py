@@ -9,18 +9,17 @@ import gc
 import pickle
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_ddp_guard.compat import parity as compat
-from lightning_ddp_guard.parity.store import digest, pack
+from lightning_ddp_guard.preflight.record import torch_internals
+from lightning_ddp_guard.preflight.record.store import digest, pack
 
 _SHARED_SEED = 20_240_229
 _DRAWING = re.compile(r"rand(n|int|perm|om)?(_like)?_?|(bernoulli|normal|uniform|multinomial|poisson)_?")
@@ -28,16 +27,16 @@ _DROPPING_LAYER = re.compile(r"Dropout|DropPath|StochasticDepth|DropBlock")
 
 
 def switch_off_dropout_functions() -> None:
-    attention: Callable[..., Any] = F.scaled_dot_product_attention
+    attention: Callable[..., Tensor] = F.scaled_dot_product_attention
 
     @functools.wraps(attention)
-    def without_dropout(*args: Any, **kwargs: Any) -> Any:
+    def without_dropout(*args: object, **kwargs: object) -> Tensor:
         if len(args) > 4:
             return attention(*args[:4], 0.0, *args[5:], **kwargs)
         return attention(*args, **kwargs | {"dropout_p": 0.0})
 
     F.scaled_dot_product_attention = without_dropout
-    compat.replace_dropout_kernels(lambda input, *_, **__: input)
+    torch_internals.replace_dropout_kernels(lambda input, *_, **__: input)
 
 
 def switch_off_dropout_layers(model: nn.Module) -> None:
@@ -57,24 +56,26 @@ def seed(value: int) -> None:
     random.seed(value)
 
 
-def _states() -> tuple[Any, ...]:
-    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return torch.get_rng_state(), np.random.get_state(), random.getstate(), on_gpu
+class _GeneratorStates:
+    """The global generators, as they are now."""
 
+    def __init__(self) -> None:
+        self.torch, self.numpy, self.python = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        self.cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
-def _restore(states: tuple[Any, ...]) -> None:
-    torch.set_rng_state(states[0])
-    np.random.set_state(states[1])
-    random.setstate(states[2])
-    if states[3] is not None:
-        torch.cuda.set_rng_state(states[3])
+    def restore(self) -> None:
+        torch.set_rng_state(self.torch)
+        np.random.set_state(self.numpy)
+        random.setstate(self.python)
+        if self.cuda is not None:
+            torch.cuda.set_rng_state(self.cuda)
 
 
 def stream_state() -> str:
-    return digest(pack(_states()))
+    return digest(pack(tuple(vars(_GeneratorStates()).values())))
 
 
-class _PrivateDraws(TorchFunctionMode):
+class _UnsharedDraws(TorchFunctionMode):
     """Notices draws that bypass the shared stream: from a generator object, or under `fork_rng`."""
 
     def __init__(self) -> None:
@@ -89,7 +90,13 @@ class _PrivateDraws(TorchFunctionMode):
         before, self._known = self._known, pickle.dumps(self._generators)
         self.from_own_generator |= not self.paused and before != self._known
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if not self.paused:
             self.from_own_generator |= kwargs.get("generator") is not None
@@ -97,15 +104,15 @@ class _PrivateDraws(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Randomness:
+class SharedRandomStream:
     def __init__(self) -> None:
-        self._own: tuple[Any, ...] | None = None
+        self._own: _GeneratorStates | None = None
         self._fresh = ""
-        self._private: _PrivateDraws | None = None
+        self._unshared: _UnsharedDraws | None = None
 
     def share(self) -> None:
         """Start the shared stream, or start it again."""
-        self._own = self._own or _states()
+        self._own = self._own or _GeneratorStates()
         seed(_SHARED_SEED)
         self._fresh = stream_state()
 
@@ -113,22 +120,22 @@ class Randomness:
         state = stream_state()
         return "" if state == self._fresh else state
 
-    def watch_private_draws(self) -> None:
-        self._private = _PrivateDraws()
-        self._private.__enter__()  # for the rest of the process's life
+    def watch_unshared_draws(self) -> None:
+        self._unshared = _UnsharedDraws()
+        self._unshared.__enter__()  # for the rest of the process's life
 
-    def take_private_draws(self) -> bool:
-        if (private := self._private) is None:
+    def take_unshared_draws(self) -> bool:
+        if (unshared := self._unshared) is None:
             return False
-        private.look()
-        found = private.from_own_generator or (private.from_torch and not self.draws())
-        private.from_own_generator = private.from_torch = False
+        unshared.look()
+        found = unshared.from_own_generator or (unshared.from_torch and not self.draws())
+        unshared.from_own_generator = unshared.from_torch = False
         return found
 
     def _pause(self, paused: bool) -> None:
-        if self._private:
-            self._private.look()
-            self._private.paused = paused
+        if self._unshared:
+            self._unshared.look()
+            self._unshared.paused = paused
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -136,12 +143,12 @@ class Randomness:
         if self._own is None:
             yield
             return
-        shared = _states()
-        _restore(self._own)
+        shared = _GeneratorStates()
+        self._own.restore()
         self._pause(True)
         try:
             yield
         finally:
             self._pause(False)
-            self._own = _states()
-            _restore(shared)
+            self._own = _GeneratorStates()
+            shared.restore()

@@ -3,18 +3,17 @@
 import os
 from collections.abc import Callable, Sequence
 
-import torch
-
-from lightning_ddp_guard.parity.records import Job, Settings
+from lightning_ddp_guard.preflight import rules  # noqa: F401  (registers them)
+from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
 
 
 def assert_parity(
     job: str | os.PathLike[str] | Callable[..., object],
     *args: str | os.PathLike[str],
-    ranks: int = Settings.ranks,
-    steps: int = Settings.steps,
-    accelerator: str = Settings.accelerator,
-    timeout: float = Settings.timeout,
+    ranks: int = ParityOptions.ranks,
+    steps: int = ParityOptions.steps,
+    accelerator: str = ParityOptions.accelerator,
+    timeout: float = ParityOptions.timeout,
     accept_batchnorm: bool = False,
     ignore_metrics: Sequence[str] = (),
 ) -> None:
@@ -27,15 +26,18 @@ def assert_parity(
     Raises `RuntimeError` when the job is missing, raises, hangs or never calls `fit`.
     """
     __tracebackhide__ = True
-    from lightning_ddp_guard.parity.verdict import check  # here, so that training jobs never import it
+    # Here, so that importing this function costs neither torch nor Lightning.
+    import torch
+
+    from lightning_ddp_guard.preflight.verdict import check
 
     if not all(isinstance(argument, str | os.PathLike) for argument in args):
         raise TypeError(f"assert_parity() passes only strings and paths to the job, not {args!r}.")
     arguments = tuple(os.fspath(argument) for argument in args)
     if job == "-m" and arguments:
-        target = Job(arguments[0], arguments[1:], is_module=True)
+        target = UserScript(arguments[0], arguments[1:], is_module=True)
     elif callable(job) or isinstance(job, str | os.PathLike):
-        target = Job(job if callable(job) else os.fspath(job), arguments)
+        target = UserScript(job if callable(job) else os.fspath(job), arguments)
     else:
         raise TypeError(f"assert_parity() takes a script's path or a function, not {type(job).__name__}.")
     if isinstance(job, torch.nn.Module):
@@ -43,7 +45,7 @@ def assert_parity(
     ignored = (ignore_metrics,) if isinstance(ignore_metrics, str) else tuple(ignore_metrics)
     # Earlier tests may have started threads of OpenMP or of a GPU's autograd, which no fork survives.
     may_fork = not torch.cuda.device_count()
-    settings = Settings(ranks, steps, accelerator, timeout, accept_batchnorm, ignored, 1, may_fork)
-    outcome = check(target, settings, lambda _: None)
+    options = ParityOptions(ranks, steps, accelerator, timeout, accept_batchnorm, ignored, 1, may_fork)
+    outcome = check(target, options, lambda _: None)
     if outcome.verdict != "match":
         raise AssertionError("\n".join(text.plain for text in outcome.texts()).strip())

@@ -3,15 +3,15 @@
 import io
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 import xxhash
 from torch import Tensor
 
-from lightning_ddp_guard.parity.records import NotComparable
+from lightning_ddp_guard.preflight.record.records import NotComparable
 
 MAX_BYTES = 4 * 2**30  # for each process
 
@@ -34,7 +34,7 @@ def _local_class(base: type, module: str, name: str) -> type:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> tuple[Callable[..., object], tuple[object, ...]]:
         # torch would write a view's whole storage, which for a sample is often the whole dataset.
         if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
             dense = value.detach().cpu().resolve_conj().resolve_neg()
@@ -63,7 +63,7 @@ def digest(packed: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(packed)
 
 
-class Store:
+class DiskStore:
     """The folder is private to one check, and holds only what its own processes wrote."""
 
     def __init__(self, folder: Path) -> None:
@@ -84,5 +84,8 @@ class Store:
             draft.replace(self.folder / key)
         return key
 
-    def get(self, key: str) -> Any:
+    def get(self, key: str) -> object:
         return pickle.loads((self.folder / key).read_bytes())
+
+    def tensor(self, key: str) -> Tensor:
+        return cast(Tensor, self.get(key))

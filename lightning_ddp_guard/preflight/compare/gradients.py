@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.parity.records import Manifest
-from lightning_ddp_guard.parity.store import Store
+from lightning_ddp_guard.preflight.record.records import TensorKeys
+from lightning_ddp_guard.preflight.record.store import DiskStore
 
 _ONE_TENSOR = 4  # a single tensor is noisier than the whole gradient
 _NOISE_MARGIN = 3
@@ -30,7 +30,7 @@ def factor_text(factor: float, ranks: int) -> str:
 
 
 @dataclass(frozen=True)
-class Pair:
+class TensorDistance:
     """One tensor's gradient in two runs, as inner products. `gap` is the other run's minus the reference."""
 
     name: str
@@ -53,33 +53,33 @@ def _flat(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().flatten()
 
 
-def pairs(store: Store, reference: Manifest, other: Manifest) -> list[Pair]:
+def distances(store: DiskStore, reference: TensorKeys, other: TensorKeys) -> list[TensorDistance]:
     """A missing gradient counts as zero, which is what DDP makes of it on a rank that skips the tensor."""
     found = []
     for name in reference | other:
-        ours, theirs = (_flat(store.get(side[name])) if name in side else None for side in (reference, other))
+        ours, theirs = (_flat(store.tensor(side[name])) if name in side else None for side in (reference, other))
         size = max(len(tensor) for tensor in (ours, theirs) if tensor is not None)
         ours, theirs = (torch.zeros(size).double() if tensor is None else tensor for tensor in (ours, theirs))
         gap = theirs - ours if len(theirs) == len(ours) else torch.full_like(ours, math.inf)
-        found.append(Pair(name, size, float(ours @ ours), float(gap @ gap), float(gap @ ours)))
+        found.append(TensorDistance(name, size, float(ours @ ours), float(gap @ gap), float(gap @ ours)))
     return found
 
 
 @dataclass(frozen=True)
-class Comparison:
+class GradientComparison:
     """The ranks' gradient against one process's, for one optimizer step."""
 
-    tensors: list[Pair]
+    tensors: list[TensorDistance]
     tolerance: float
-    repeated: list[Pair] | None = None  # one process against itself, with slightly other weights
+    repeated: list[TensorDistance] | None = None  # one process against itself, with slightly other weights
     other_noise: float = 0.0  # from the other steps
 
     @property
     def norm(self) -> float:
-        return math.sqrt(sum(pair.reference for pair in self.tensors))
+        return math.sqrt(sum(tensor.reference for tensor in self.tensors))
 
-    def _relative(self, tensors: list[Pair]) -> float:
-        distance = math.sqrt(sum(pair.squared_distance() for pair in tensors))
+    def _relative(self, tensors: list[TensorDistance]) -> float:
+        distance = math.sqrt(sum(tensor.squared_distance() for tensor in tensors))
         return distance / self.norm if self.norm else math.inf if distance else 0.0
 
     @property
@@ -90,17 +90,17 @@ class Comparison:
     def noise(self) -> float:
         return max(self._relative(self.repeated or []), self.other_noise)
 
-    def outliers(self, factor: float = 1.0) -> list[Pair]:
+    def outliers(self, factor: float = 1.0) -> list[TensorDistance]:
         """The tensors that are not `factor` times the reference."""
-        typical = _SMALLEST_SHARE * self.norm / math.sqrt(max(1, sum(pair.size for pair in self.tensors)))
-        noises = {pair.name: math.sqrt(pair.squared_distance()) for pair in self.repeated or []}
+        typical = _SMALLEST_SHARE * self.norm / math.sqrt(max(1, sum(tensor.size for tensor in self.tensors)))
+        noises = {tensor.name: math.sqrt(tensor.squared_distance()) for tensor in self.repeated or []}
         overall, found = self.noise, []
-        for pair in self.tensors:
-            scale = max(math.sqrt(pair.reference), typical * math.sqrt(pair.size))
-            noise = max(noises.get(pair.name, 0.0), overall * scale)
+        for tensor in self.tensors:
+            scale = max(math.sqrt(tensor.reference), typical * math.sqrt(tensor.size))
+            noise = max(noises.get(tensor.name, 0.0), overall * scale)
             allowed = abs(factor) * (_ONE_TENSOR * self.tolerance * scale + _NOISE_MARGIN * noise)
-            if math.sqrt(pair.squared_distance(factor)) > allowed:
-                found.append(pair)
+            if math.sqrt(tensor.squared_distance(factor)) > allowed:
+                found.append(tensor)
         return found
 
     @property
@@ -111,18 +111,18 @@ class Comparison:
     def differs(self) -> bool:
         return self.error > self.allowed or bool(self.outliers())
 
-    def worst(self) -> list[Pair]:
-        return self.outliers() or [max(self.tensors, key=Pair.squared_distance)]
+    def worst(self) -> list[TensorDistance]:
+        return self.outliers() or [max(self.tensors, key=TensorDistance.squared_distance)]
 
     def constant_factor(self) -> float | None:
         """The one factor, if any, that explains every tensor that differs."""
         wrong = self.worst()
-        reference = sum(pair.reference for pair in wrong)
-        factor = 1 + sum(pair.along for pair in wrong) / reference if reference else 0.0
+        reference = sum(tensor.reference for tensor in wrong)
+        factor = 1 + sum(tensor.along for tensor in wrong) / reference if reference else 0.0
         if not math.isfinite(factor) or abs(factor) < 1e-6 or abs(factor - 1) < 2 * self.allowed:
             return None
-        if sum(pair.size for pair in wrong) < 2:  # any two numbers differ by a factor
+        if sum(tensor.size for tensor in wrong) < 2:  # any two numbers differ by a factor
             return None
-        residual = math.sqrt(sum(pair.squared_distance(factor) for pair in wrong) / reference)
-        unexplained = {pair.name for pair in self.outliers(factor)} & {pair.name for pair in wrong}
+        residual = math.sqrt(sum(tensor.squared_distance(factor) for tensor in wrong) / reference)
+        unexplained = {tensor.name for tensor in self.outliers(factor)} & {tensor.name for tensor in wrong}
         return None if unexplained or residual > _ONE_TENSOR * self.allowed * abs(factor) else factor

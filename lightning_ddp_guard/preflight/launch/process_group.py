@@ -3,55 +3,57 @@
 import functools
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ddp_guard.compat import parity as compat
-from lightning_ddp_guard.parity.records import Seat
+from lightning_ddp_guard.preflight.record import torch_internals
+from lightning_ddp_guard.preflight.record.records import ProcessSpec
 
 
-def prepare(seat: Seat) -> None:
+def prepare(spec: ProcessSpec) -> None:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback
     )
-    _meet_in_a_file(seat)
-    if seat.settings.accelerator == "cpu":
-        compat.make_gather_gradients_contiguous()
+    _rendezvous_in_a_file(spec)
+    if spec.accelerator == "cpu":
+        torch_internals.make_gather_gradients_contiguous()
         _complete_all_reduce()
-    if seat.plan.group_of_one:
+    if spec.run.with_process_group:
         _keep_gradient_in_all_gather()
 
 
-def _meet_in_a_file(seat: Seat) -> None:
+def _rendezvous_in_a_file(spec: ProcessSpec) -> None:
     """No port is needed, so none can be taken."""
     initialise = dist.init_process_group
-    name = "gloo" if seat.settings.accelerator == "cpu" else "nccl"
+    name = "gloo" if spec.accelerator == "cpu" else "nccl"
 
     @functools.wraps(initialise)
-    def initialise_in_file(*_: Any, **__: Any) -> None:
-        store = dist.FileStore(str(seat.folder / "rendezvous"), seat.world_size)
-        initialise(name, store=store, rank=seat.rank, world_size=seat.world_size)
+    def initialise_in_file(*_: object, **__: object) -> None:
+        store = dist.FileStore(str(spec.folder / "rendezvous"), spec.world_size)
+        initialise(name, store=store, rank=spec.rank, world_size=spec.world_size)
 
     dist.init_process_group = initialise_in_file
 
 
 def _complete_all_reduce() -> None:
     """gloo misreads strided tensors, and not every version can average."""
-    all_reduce = dist.all_reduce
+    all_reduce: Callable[..., dist.Work] = dist.all_reduce
 
     @functools.wraps(all_reduce)
-    def complete(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+    def complete(
+        tensor: Tensor, op: object = dist.ReduceOp.SUM, group: dist.ProcessGroup | None = None, async_op: bool = False
+    ) -> object:
         average = op == dist.ReduceOp.AVG
         if not average and (tensor.is_sparse or tensor.is_contiguous()):
             return all_reduce(tensor, op, group, async_op)
         result = tensor.detach().clone(memory_format=torch.contiguous_format)
         work = all_reduce(result, dist.ReduceOp.SUM if average else op, group, True)
         work.wait()
-        compat.overwrite(tensor, result / dist.get_world_size(group) if average else result)
+        torch_internals.overwrite(tensor, result / dist.get_world_size(group) if average else result)
         return work if async_op else None
 
     dist.all_reduce = complete
@@ -59,10 +61,10 @@ def _complete_all_reduce() -> None:
 
 def _keep_gradient_in_all_gather() -> None:
     """Otherwise a group of one would lose the same gradient as the ranks, and agree with them."""
-    all_gather = dist.all_gather
+    all_gather: Callable[..., object] = dist.all_gather
 
     @functools.wraps(all_gather)
-    def keep_gradient(tensor_list: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def keep_gradient(tensor_list: list[Tensor], tensor: Tensor, *args: object, **kwargs: object) -> object:
         work = all_gather(tensor_list, tensor.detach(), *args, **kwargs)
         if tensor.requires_grad and torch.is_grad_enabled():
             tensor_list[0] = tensor

@@ -1,14 +1,14 @@
 """From a gradient that differs to its cause, and the fix."""
 
 import math
-from typing import Any
 
 from lightning_ddp_guard.core.finding import Finding, Severity
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import first_few, plural
-from lightning_ddp_guard.parity import gradients, probes, rules
-from lightning_ddp_guard.parity.experiment import Experiment
-from lightning_ddp_guard.parity.gradients import factor_text, near
+from lightning_ddp_guard.preflight import rules
+from lightning_ddp_guard.preflight.compare import activations, gradients
+from lightning_ddp_guard.preflight.compare.gradients import factor_text, near
+from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 
 ACCEPTED_BATCHNORM_SIZE = 16
 _GATHER = "lightning_ddp_guard.gather"
@@ -17,33 +17,35 @@ _GATHER = "lightning_ddp_guard.gather"
 class Diagnosis:
     """Looks at the first step that differs; later ones may differ as its effect."""
 
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.ranks, self.alone = experiment, experiment.ranks, experiment.alone
-        self.index, self.comparison = next((i, c) for i, c in experiment.comparisons.items() if c.differs)
+    def __init__(self, runs: ComparedRuns) -> None:
+        self.runs, self.ranks, self.one_process = runs, runs.ranks, runs.one_process
+        self.index, self.comparison = next((i, c) for i, c in runs.comparisons.items() if c.differs)
         # In a fresh model all targets cost about the same, so a wrong weighting may show only later.
-        differing = [index for index, step in experiment.steps_like(self.index).items() if step.differs]
-        self.losses = next(filter(None, map(experiment.differing_losses, differing)), None)
-        self.steps = [trace.steps[self.index] for trace in self.ranks]
-        self.reference = self.alone.steps[self.index]
-        self.tensors = [pair.name for pair in self.comparison.worst()]
-        if self.alone.reordered:
-            self.departure = probes.first_local_batchnorm(self.steps[0].probes)
+        differing = [index for index, step in runs.steps_of_same_optimizer(self.index).items() if step.differs]
+        self.losses = next(filter(None, map(runs.differing_losses, differing)), None)
+        self.steps = [record.steps[self.index] for record in self.ranks]
+        self.reference = self.one_process.steps[self.index]
+        self.tensors = [tensor.name for tensor in self.comparison.worst()]
+        if self.one_process.reordered:
+            self.layer_difference = activations.first_local_batchnorm(self.steps[0].activations)
         else:
             limit = max(1e-3, 2 * self.comparison.tolerance)
-            self.departure = probes.first_departure(self.steps[0].probes, self.reference.probes, limit)
+            self.layer_difference = activations.first_difference(
+                self.steps[0].activations, self.reference.activations, limit
+            )
 
     @property
     def is_batchnorm(self) -> bool:
-        return self.departure is not None and self.departure.kind == "batchnorm"
+        return self.layer_difference is not None and self.layer_difference.kind == "batchnorm"
 
     @property
     def layers_agree(self) -> bool:
-        return self.departure is None or self.departure.kind == "loss"
+        return self.layer_difference is None or self.layer_difference.kind == "loss"
 
     @property
     def has_other_signs(self) -> bool:
         """Whether anything but the gradient differs."""
-        return bool(self.departure or self.losses or self._unreduced() or self._buffer())
+        return bool(self.layer_difference or self.losses or self._unreduced() or self._buffer())
 
     def finding(self) -> Finding:
         if self.is_batchnorm and (found := self._layer()):
@@ -57,14 +59,14 @@ class Diagnosis:
         message: str,
         fix: str,
         severity: Severity = "error",
-        **more: Any,
+        consequence: str = "",
     ) -> Finding:
         error = self.comparison.error
         size = f"is off by {error * 100:.3g}%" if math.isfinite(error) else "is not comparable in size"
         share = f"{len(self.tensors):,} of {plural(len(self.comparison.tensors), 'tensor')}"
-        more.setdefault("consequence", f"The gradient {size}, in {share}.")
-        step = len({step.batch for step in self.alone.steps[: self.index + 1]}) - 1
-        return rule.finding(severity, subject, message, fix=fix, stage="parity", step=step, **more)
+        consequence = consequence or f"The gradient {size}, in {share}."
+        step = len({step.batch for step in self.one_process.steps[: self.index + 1]}) - 1
+        return rule.finding(severity, subject, message, fix=fix, stage="parity", step=step, consequence=consequence)
 
     def _unreduced(self) -> Finding | None:
         names = [name for name in self.tensors if len({step.gradients.get(name) for step in self.steps}) > 1]
@@ -79,7 +81,7 @@ class Diagnosis:
         )
 
     def _scale(self) -> Finding | None:
-        alike = self.experiment.steps_like(self.index).values()
+        alike = self.runs.steps_of_same_optimizer(self.index).values()
         factors = [comparison.constant_factor() for comparison in alike if comparison.differs]
         factor, ranks = factors[0], len(self.ranks)
         if factor is None or not all(other and near(other, factor) for other in factors):
@@ -101,11 +103,11 @@ class Diagnosis:
         )
 
     def _buffer(self) -> Finding | None:
-        for pair in gradients.pairs(self.experiment.store, self.reference.buffers, self.steps[0].buffers):
-            if pair.size > 1 and pair.squared_distance() > self.comparison.tolerance**2 * pair.reference:
+        for tensor in gradients.distances(self.runs.store, self.reference.buffers, self.steps[0].buffers):
+            if tensor.size > 1 and tensor.squared_distance() > self.comparison.tolerance**2 * tensor.reference:
                 return self._say(
                     rules.GradientMismatch,
-                    pair.name,
+                    tensor.name,
                     "The gradients agreed until this buffer, equal at the start, came to differ from one"
                     " process's. It seems to be updated from one rank's samples only.",
                     f"update it from {_GATHER}(x); with lightly, pass gather_distributed=True",
@@ -113,7 +115,7 @@ class Diagnosis:
         return None
 
     def _layer(self) -> Finding | None:
-        if (found := self.departure) is None or found.kind == "loss":
+        if (found := self.layer_difference) is None or found.kind == "loss":
             return None
         gap = "" if math.isnan(found.gap) else f" Rank 0's first sample is off by {found.gap * 100:.3g}% here."
         severity: Severity = "error"
@@ -134,10 +136,10 @@ class Diagnosis:
 
     def _loss_or_unknown(self) -> Finding:
         if losses := self.losses:
-            layers = "" if self.alone.reordered else "The layers agree, but the loss depends on the batch: "
+            layers = "" if self.one_process.reordered else "The layers agree, but the loss depends on the batch: "
             return self._say(
                 rules.BatchCoupledLoss,
-                self.departure.module if self.departure else "loss",
+                self.layer_difference.module if self.layer_difference else "loss",
                 f"{layers}{len(self.ranks)} ranks average {losses[0]:.6g} where one process gets {losses[1]:.6g}.",
                 f"compute the loss on {_GATHER}(features); for a mean over tokens or other targets, return"
                 " lightning_ddp_guard.global_mean(summed_loss, count)",

@@ -6,17 +6,17 @@ from fnmatch import fnmatchcase
 
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.ranks import agree, evidence
-from lightning_ddp_guard.parity.gradients import factor_text, near, tolerance
-from lightning_ddp_guard.parity.records import Trace
-from lightning_ddp_guard.parity.rules import MetricParity
+from lightning_ddp_guard.preflight.compare.gradients import factor_text, near, tolerance
+from lightning_ddp_guard.preflight.record.records import ProcessRecord
+from lightning_ddp_guard.preflight.rules import MetricParity
 
 
-def shared_keys(rank_zero: Trace, alone: Trace, ignored: Sequence[str]) -> list[str]:
-    common = (key for key in rank_zero.metrics if key in alone.metrics)
+def shared_keys(rank_zero: ProcessRecord, one_process: ProcessRecord, ignored: Sequence[str]) -> list[str]:
+    common = (key for key in rank_zero.metrics if key in one_process.metrics)
     return [key for key in common if not any(key == glob or fnmatchcase(key, glob) for glob in ignored)]
 
 
-def same(key: str, one: Trace, other: Trace, exactly: bool = False) -> bool:
+def same(key: str, one: ProcessRecord, other: ProcessRecord, exactly: bool = False) -> bool:
     if key not in other.metrics:
         return False
     left, right = one.metrics[key], other.metrics[key]
@@ -26,9 +26,13 @@ def same(key: str, one: Trace, other: Trace, exactly: bool = False) -> bool:
     return both_nan or math.isclose(left, right, rel_tol=allowed, abs_tol=0 if exactly else 1e-6)
 
 
-def finding(key: str, ranks: Sequence[Trace], alone: Trace) -> Finding:
-    values = {rank: trace.metrics[key] for rank, trace in enumerate(ranks) if key in trace.metrics}
-    logged, expected = values[0], alone.metrics[key]
+def differing_keys(rank_zero: ProcessRecord, one_process: ProcessRecord, ignored: Sequence[str]) -> list[str]:
+    return [key for key in shared_keys(rank_zero, one_process, ignored) if not same(key, rank_zero, one_process)]
+
+
+def finding(key: str, ranks: Sequence[ProcessRecord], one_process: ProcessRecord) -> Finding:
+    values = {rank: record.metrics[key] for rank, record in enumerate(ranks) if key in record.metrics}
+    logged, expected = values[0], one_process.metrics[key]
     factor = logged / expected if expected else math.nan
     message = f"{len(ranks)} ranks log {logged:.6g} where one process logs {expected:.6g}"
     if len(values) < len(ranks) or not agree(f"{value:.6g}" for value in values.values()):
@@ -50,5 +54,5 @@ def finding(key: str, ranks: Sequence[Trace], alone: Trace) -> Finding:
         consequence="The value, and any checkpoint or early stop that follows it, depends on the ranks.",
         ranks=evidence({rank: f"{value:.6g}" for rank, value in values.items()}),
         stage="parity",
-        step=len({step.batch for step in alone.steps}),
+        step=len({step.batch for step in one_process.steps}),
     )

@@ -7,7 +7,7 @@ from rich.text import Text
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.rule import RULES
 from lightning_ddp_guard.core.text import plural
-from lightning_ddp_guard.parity.rules import MetricParity
+from lightning_ddp_guard.preflight.rules import MetricParity
 from lightning_ddp_guard.report import terminal
 from lightning_ddp_guard.report.document import Report
 

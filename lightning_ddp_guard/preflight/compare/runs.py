@@ -1,0 +1,69 @@
+"""The ranks' records beside that of one process, step by step."""
+
+import math
+from dataclasses import dataclass, replace
+
+from lightning_ddp_guard.preflight.compare import gradients
+from lightning_ddp_guard.preflight.compare.gradients import GradientComparison
+from lightning_ddp_guard.preflight.record.records import ProcessRecord
+from lightning_ddp_guard.preflight.record.store import DiskStore
+
+
+@dataclass(frozen=True)
+class ComparedRuns:
+    store: DiskStore
+    ranks: list[ProcessRecord]
+    one_process: ProcessRecord
+    comparisons: dict[int, GradientComparison]  # by the index of the optimizer step
+
+    @property
+    def gradients_differ(self) -> bool:
+        return any(comparison.differs for comparison in self.comparisons.values())
+
+    def allowing_for_noise(self, repeated: ProcessRecord) -> "ComparedRuns":
+        """`repeated` is the one process again, with slightly other weights."""
+        found = dict(self.comparisons)
+        for index, (ours, again) in enumerate(zip(self.one_process.steps, repeated.steps)):
+            if index in found:
+                noise = gradients.distances(self.store, ours.gradients, again.gradients)
+                found[index] = replace(found[index], repeated=noise)
+        # Rounding comes in rare jumps, as when a ReLU flips, so one step alone may not show it.
+        for index, comparison in found.items():
+            found[index] = replace(
+                comparison, other_noise=max(found[i].noise for i in self.steps_of_same_optimizer(index))
+            )
+        return replace(self, comparisons=found)
+
+    def steps_of_same_optimizer(self, index: int) -> dict[int, GradientComparison]:
+        """The steps of the same optimizer."""
+        steps = self.one_process.steps
+        return {i: c for i, c in self.comparisons.items() if steps[i].optimizer == steps[index].optimizer}
+
+    def differing_losses(self, index: int) -> tuple[float, float] | None:
+        """The ranks' mean loss and one process's, for the step's first backward pass where they differ."""
+        tolerance = max(1e-5, self.comparisons[index].tolerance / 30, 2 * self.one_process.loss_epsilon)
+        for *on_ranks, one_process in zip(*(record.steps[index].losses for record in (*self.ranks, self.one_process))):
+            mean = sum(on_ranks) / len(on_ranks)
+            if not math.isclose(mean, one_process, rel_tol=tolerance, abs_tol=tolerance / 100):
+                return mean, one_process
+        return None
+
+    def ranks_got_the_same_samples(self) -> bool:
+        training = [[log.passes for log in record.loaders if not log.validates] for record in self.ranks]
+        known = any(batch.collated for passes in training[0] for batches in passes for batch in batches)
+        return known and all(passes == training[0] for passes in training)
+
+
+def step_schedule(record: ProcessRecord) -> tuple[tuple[int, int], ...]:
+    return tuple((step.batch, step.optimizer) for step in record.steps)
+
+
+def compare_runs(store: DiskStore, ranks: list[ProcessRecord], one_process: ProcessRecord) -> ComparedRuns:
+    """Steps at which one process has no finite gradient, as when a loss scale overflows, are left out."""
+    tolerance = gradients.tolerance(max(one_process.epsilon, ranks[0].epsilon))
+    found = (
+        GradientComparison(gradients.distances(store, ours.gradients, theirs.gradients), tolerance)
+        for ours, theirs in zip(one_process.steps, ranks[0].steps)
+    )
+    usable = {index: c for index, c in enumerate(found) if math.isfinite(c.norm) and (c.norm or c.error)}
+    return ComparedRuns(store, ranks, one_process, usable)

@@ -1,0 +1,45 @@
+"""The private names of torch that a run needs. Its patches are never undone."""
+
+import importlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+_DROPOUT_KERNELS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
+
+
+def import_what_optimizers_import() -> None:
+    """It takes seconds, so do it once before forking."""
+    importlib.import_module("torch._dynamo")
+
+
+def replace_dropout_kernels(replacement: Callable[..., Tensor]) -> None:
+    """Below `torch.nn.functional`, so that it does not matter how or when a script imported that."""
+    for owner in (torch, torch._VF):
+        for name in _DROPOUT_KERNELS:
+            setattr(owner, name, replacement)
+            setattr(owner, f"{name}_", replacement)
+
+
+def make_gather_gradients_contiguous() -> None:
+    """On gloo the backward pass of torch's differentiable gather misreads a strided gradient."""
+    gather = getattr(importlib.import_module("torch.distributed.nn.functional"), "_AllGather", None)
+    if gather is not None:
+        backward = gather.backward
+        gather.backward = staticmethod(lambda ctx, *parts: backward(ctx, *(p.contiguous() for p in parts)))
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Without telling autograd, which may hold the tensor for a later backward pass."""
+    if tensor.layout != torch.strided:
+        return
+    if 0 in tensor.stride() and tensor.numel() > 1:  # expanded, such as position ids: not writable in place
+        tensor.data = value.to(tensor)
+        return
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data.copy_(value)
+
+
+def has_tensors_that_ddp_ignores(model: nn.Module) -> bool:
+    return bool(getattr(model, "_ddp_params_and_buffers_to_ignore", None))
