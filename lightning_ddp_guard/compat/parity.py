@@ -3,7 +3,7 @@
 import copy
 from types import ModuleType
 
-from lightning_ddp_guard.compat.namespaces import NAMESPACES, Callback, Trainer
+from lightning_ddp_guard.compat.namespaces import NAMESPACES, Callback, Trainer, classes
 
 _NOT_REPLICATED = ("deepspeed", "fsdp", "sharded", "modelparallel", "xla", "colossal", "bagua", "horovod")
 
@@ -47,3 +47,13 @@ def silent_logger(namespace: ModuleType, folder: str) -> object:
         save_dir = log_dir = root_dir = folder
 
     return SilentLogger()
+
+
+def is_mixed_precision(plugin: object) -> bool:
+    return isinstance(plugin, classes("plugins.MixedPrecision") + classes("plugins.MixedPrecisionPlugin"))
+
+
+def use_plain_precision_plugin(namespace: ModuleType, trainer: Trainer) -> None:
+    """Before Lightning 2.2 the class has a longer name."""
+    plain = getattr(namespace.plugins, "Precision", None) or namespace.plugins.PrecisionPlugin
+    trainer.strategy.precision_plugin = plain()

@@ -16,6 +16,7 @@ def assert_parity(
     timeout: float = ParityOptions.timeout,
     accept_batchnorm: bool = False,
     ignore_metrics: Sequence[str] = (),
+    keep_precision: bool = False,
 ) -> None:
     """Assert that `ranks` processes compute the gradients and validation metrics that one process would.
 
@@ -45,7 +46,7 @@ def assert_parity(
     ignored = (ignore_metrics,) if isinstance(ignore_metrics, str) else tuple(ignore_metrics)
     # Earlier tests may have started threads of OpenMP or of a GPU's autograd, which no fork survives.
     may_fork = not torch.cuda.device_count()
-    options = ParityOptions(ranks, steps, accelerator, timeout, accept_batchnorm, ignored, 1, may_fork)
+    options = ParityOptions(ranks, steps, accelerator, timeout, accept_batchnorm, ignored, 1, may_fork, keep_precision)
     outcome = check(target, options, lambda _: None)
     if outcome.verdict != "match":
         raise AssertionError("\n".join(text.plain for text in outcome.texts()).strip())

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accelerator", choices=ACCELERATORS, default="cpu", help=f"gpu: one GPU for each rank {default}")
     add("--timeout", type=float, default=ParityOptions.timeout, metavar="SECONDS", help=f"for all runs {default}")
     add("--accept-batchnorm", action="store_true", help="compare as if BatchNorm were synchronised")
+    add("--keep-precision", action="store_true", help="keep 16-bit types, loss scaling and cudnn.benchmark")
     add("--ignore-metric", action="append", default=[], metavar="GLOB", help="leave out these logged keys")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]", help="the unchanged training script")
@@ -50,6 +51,7 @@ def _script_and_options(arguments: argparse.Namespace, threads: int) -> tuple[Us
         accept_batchnorm=arguments.accept_batchnorm,
         ignore_metrics=tuple(arguments.ignore_metric),
         threads=threads,
+        keep_precision=arguments.keep_precision,
     )
 
 

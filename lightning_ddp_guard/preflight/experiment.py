@@ -20,6 +20,7 @@ class Experiment:
 
     def __init__(self, launcher: Launcher, options: ParityOptions, run: RunSpec, progress: Progress) -> None:
         self._launcher, self._options, self._progress = launcher, options, progress
+        self.keeps_precision = run.keep_precision
         self.store = DiskStore(launcher.store)
         synchronised = ", with BatchNorm synchronised" if run.sync_batchnorm else ""
         progress(f"recording on {options.ranks} {options.accelerator.upper()} ranks{synchronised}")

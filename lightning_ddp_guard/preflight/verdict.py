@@ -11,7 +11,7 @@ from lightning_ddp_guard.preflight.compare.inconclusive import reasons_against_m
 from lightning_ddp_guard.preflight.compare.outcome import Outcome
 from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 from lightning_ddp_guard.preflight.experiment import Experiment, Progress
-from lightning_ddp_guard.preflight.launch.failures import CouldNotRun
+from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, ScriptFailed
 from lightning_ddp_guard.preflight.launch.launcher import Launcher
 from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
 from lightning_ddp_guard.preflight.record.records import NotComparable, RunSpec
@@ -28,19 +28,33 @@ def check(script: UserScript, options: ParityOptions, progress: Progress) -> Out
     with tempfile.TemporaryDirectory(prefix="ddp-guard-parity-", ignore_cleanup_errors=True) as folder:
         launcher = Launcher(script, options, Path(folder))
         try:
-            experiment = Experiment(
-                launcher, options, RunSpec(options.steps, sync_batchnorm=options.accept_batchnorm), progress
-            )
-            outcome.notes += experiment.ranks[0].notes
+            experiment = _first_experiment(launcher, options, progress, outcome)
+            outcome.notes += experiment.ranks[0].notes + experiment.compared.precision_notes()
             if options.accept_batchnorm:
                 outcome.notes.append("BatchNorm was compared as if it were synchronised.")
             is_batchnorm = _judge_gradients(experiment, outcome)
             _judge_metrics(experiment, options, outcome)
             if is_batchnorm:
-                _look_past_batchnorm(launcher, options, progress, outcome)
+                _look_past_batchnorm(
+                    launcher, replace(options, keep_precision=experiment.keeps_precision), progress, outcome
+                )
         except NotComparable as error:
             outcome.reasons.append(str(error))
     return outcome
+
+
+def _first_experiment(launcher: Launcher, options: ParityOptions, progress: Progress, outcome: Outcome) -> Experiment:
+    """A script may count on its precision, as when it casts an input to 16 bits for autocast to accept."""
+    run = RunSpec(options.steps, sync_batchnorm=options.accept_batchnorm, keep_precision=options.keep_precision)
+    try:
+        return Experiment(launcher, options, run, progress)
+    except ScriptFailed as error:
+        if not error.failure.precision_was_changed:
+            raise
+        note = f"In float32 the script {error.failure.summary}, so it runs in its own precision."
+    progress(note)
+    outcome.notes.append(note)
+    return Experiment(launcher, options, replace(run, keep_precision=True), progress)
 
 
 def _diagnose(runs: ComparedRuns) -> Diagnosis | None:
@@ -116,7 +130,8 @@ def _judge_differing_metrics(differing: list[str], experiment: Experiment, outco
 
 def _look_past_batchnorm(launcher: Launcher, options: ParityOptions, progress: Progress, outcome: Outcome) -> None:
     beyond = Outcome(options.ranks)
-    run = RunSpec(min(options.steps, 2), validate=False, sync_batchnorm=True)  # a queue shows at the second
+    steps = min(options.steps, 2)  # a queue shows at the second
+    run = RunSpec(steps, validate=False, sync_batchnorm=True, keep_precision=options.keep_precision)
     try:
         _judge_gradients(Experiment(launcher, options, run, progress), beyond)
     except NotComparable as error:

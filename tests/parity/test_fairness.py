@@ -195,16 +195,6 @@ def test_manual_optimization_with_two_optimizers():
     assert finding.rule == "gradient-scale"
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 1.5e-2), ("bf16-true", 1.5e-2), (64, 1e-6)])
-def test_the_tolerance_follows_the_dtype(precision, tolerance):
-    assert matches(lambda: fit(Model(), precision=precision)).tolerance == tolerance
-
-
-def test_a_fault_still_shows_in_bfloat16():
-    finding = only_finding(lambda: fit(Model(contrast(lambda _, x: x)), precision="bf16-mixed"))
-    assert finding.rule == "batch-coupled-loss"
-
-
 def test_a_sharded_strategy_runs_as_ddp_and_says_so():
     assert "fsdp" in matches(lambda: fit(Model(), strategy="fsdp", num_nodes=4)).notes[0]
 

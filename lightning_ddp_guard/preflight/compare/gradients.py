@@ -15,8 +15,14 @@ _SMALLEST_SHARE = 0.1  # of a typical entry: below it a tensor may be zero in th
 
 
 def tolerance(epsilon: float) -> float:
-    """The relative error that is put down to rounding in bfloat16, float16, float32 and float64."""
-    return 1.5e-2 if epsilon > 2e-3 else 3e-3 if epsilon > 1e-5 else 3e-5 if epsilon > 1e-10 else 1e-6
+    """The relative error that is put down to rounding."""
+    return {"bfloat16": 1.5e-2, "float16": 3e-3, "float32": 3e-5, "float64": 1e-6}[dtype_name(epsilon)]
+
+
+def dtype_name(epsilon: float) -> str:
+    if epsilon > 1e-5:
+        return "bfloat16" if epsilon > 2e-3 else "float16"
+    return "float32" if epsilon > 1e-10 else "float64"
 
 
 def near(value: float, target: float) -> bool:

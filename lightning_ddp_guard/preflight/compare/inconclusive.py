@@ -1,5 +1,6 @@
 """Reasons not to trust a result that was reached with measured noise. Any of them makes it inconclusive."""
 
+import math
 from collections.abc import Iterator
 
 from lightning_ddp_guard.preflight.compare.causes import Diagnosis
@@ -26,6 +27,11 @@ def reasons_against_match(runs: ComparedRuns) -> Iterator[str]:
 
 def reasons_against_mismatch(diagnosis: Diagnosis) -> Iterator[str]:
     runs, comparison = diagnosis.runs, diagnosis.comparison
+    if runs.dtype == "float16" and not math.isfinite(comparison.error):
+        yield (
+            "The ranks' float16 gradient overflows where that of one process does not, as is usual while a loss"
+            " scale settles. Compare in float32, or start from a smaller scale."
+        )
     if comparison.noise > _LARGEST_ROUNDING and comparison.error < 10 * comparison.noise:
         yield _too_noisy(comparison)
     alike = runs.steps_of_same_optimizer(diagnosis.index).values()

@@ -20,6 +20,19 @@ class ComparedRuns:
     def gradients_differ(self) -> bool:
         return any(comparison.differs for comparison in self.comparisons.values())
 
+    @property
+    def dtype(self) -> str:
+        """The coarsest in use."""
+        return gradients.dtype_name(max(self.one_process.epsilon, self.ranks[0].epsilon))
+
+    def precision_notes(self) -> list[str]:
+        names = ", ".join(sorted({name for record in (*self.ranks, self.one_process) for name in record.switched_off}))
+        if not names:
+            return []
+        if self.dtype in ("float16", "bfloat16"):
+            return [f"Switched off: {names}. The script's own casts to 16 bits remain, and set the tolerance."]
+        return [f"Compared in {self.dtype}. Switched off: {names}. --keep-precision keeps the script's own settings."]
+
     def allowing_for_noise(self, repeated: ProcessRecord) -> "ComparedRuns":
         """`repeated` is the one process again, with slightly other weights."""
         found = dict(self.comparisons)

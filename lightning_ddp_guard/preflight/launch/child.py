@@ -20,6 +20,7 @@ from lightning_ddp_guard.compat.namespaces import NAMESPACES, Trainer
 from lightning_ddp_guard.preflight.launch import process_group
 from lightning_ddp_guard.preflight.launch.failures import Failure
 from lightning_ddp_guard.preflight.launch.options import UserScript
+from lightning_ddp_guard.preflight.launch.precision import FullPrecision
 from lightning_ddp_guard.preflight.launch.trainer import (
     DropSideEffects,
     asks_for_sync_batchnorm,
@@ -41,6 +42,7 @@ _LAUNCHER_VARIABLES = (
 def main(script: UserScript, spec: ProcessSpec, parent: int) -> NoReturn:
     os.setsid()  # so that the loader's workers can be ended with this process
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    precision = FullPrecision()
     try:
         _redirect_output(spec)
         _set_environment(spec)
@@ -48,12 +50,14 @@ def main(script: UserScript, spec: ProcessSpec, parent: int) -> NoReturn:
         randomness.seed(spec.rank)  # unseeded ranks differ, as real ones do, and all runs are alike
         randomness.switch_off_dropout_functions()
         process_group.prepare(spec)
+        if not spec.run.keep_precision:
+            precision.patch_torch()
         for namespace in NAMESPACES:
-            _patch_trainer(namespace, spec)
+            _patch_trainer(namespace, spec, precision)
         _run(script)
     except BaseException as error:
         if not isinstance(error, SystemExit) or error.code:
-            _report(spec, _failure(error))
+            _report(spec, _failure(error, precision))
     _report(spec, Failure("ended without calling Trainer.fit, so there is nothing to compare"))
 
 
@@ -86,14 +90,19 @@ def _set_environment(spec: ProcessSpec) -> None:
     compat.set_rank_of_process(spec.rank)
 
 
-def _patch_trainer(namespace: ModuleType, spec: ProcessSpec) -> None:
+def _patch_trainer(namespace: ModuleType, spec: ProcessSpec, precision: FullPrecision) -> None:
     initialise, fit = namespace.Trainer.__init__, namespace.Trainer.fit
     records: dict[int, ProcessRecord] = {}
 
     @functools.wraps(initialise)  # LightningCLI reads both signatures
     def initialise_for_parity(trainer: Trainer, *args: object, **asked: object) -> None:
-        record = records[id(trainer)] = ProcessRecord()
-        initialise(trainer, *args, **trainer_arguments(namespace, asked, spec, record))
+        record = records[id(trainer)] = ProcessRecord(switched_off=precision.switched_off)
+        arguments = trainer_arguments(namespace, asked, spec, record)
+        if spec.run.keep_precision:
+            initialise(trainer, *args, **arguments)
+        else:
+            initialise(trainer, *args, **precision.trainer_arguments(arguments))
+            precision.patch_trainer(namespace, trainer, asked.get("precision"))
         prepare_model_on_setup(trainer, asks_for_sync_batchnorm(namespace, asked), spec, record)
 
     @functools.wraps(fit)
@@ -107,7 +116,7 @@ def _patch_trainer(namespace: ModuleType, spec: ProcessSpec) -> None:
             DropSideEffects().attach(trainer)
             fit(trainer, *args, **kwargs)
         except BaseException as error:  # reported here, so that the script's own handlers do not run
-            _report(spec, _failure(error))
+            _report(spec, _failure(error, precision))
         callback.finish()
 
     namespace.Trainer.__init__, namespace.Trainer.fit = initialise_for_parity, fit_and_report
@@ -127,7 +136,7 @@ def _run(script: UserScript) -> None:
         runpy.run_path(os.path.abspath(script.target), run_name="__main__")
 
 
-def _failure(error: BaseException) -> Failure:
+def _failure(error: BaseException, precision: FullPrecision) -> Failure:
     if isinstance(error, NotComparable):
         return Failure(str(error), not_comparable=True)
     if isinstance(error, SystemExit):
@@ -136,7 +145,8 @@ def _failure(error: BaseException) -> Failure:
     shown = traceback.TracebackException.from_exception(error)
     shown.stack[:] = [frame for frame in shown.stack if frame.filename != __file__ and "runpy" not in frame.filename]
     place = f" at {Path(shown.stack[-1].filename).name}:{shown.stack[-1].lineno}" if shown.stack else ""
-    return Failure(f"raised {type(error).__name__}{place}", "".join(shown.format()))
+    summary = f"raised {type(error).__name__}{place}"
+    return Failure(summary, "".join(shown.format()), precision_was_changed=precision.changed_dtypes_or_scaling)
 
 
 def _report(spec: ProcessSpec, result: ProcessRecord | Failure) -> NoReturn:

@@ -12,6 +12,7 @@ class Failure:
     summary: str  # holds no text of the exception, which may quote samples
     details: str = ""
     not_comparable: bool = False
+    precision_was_changed: bool = False  # which may be why it failed
 
 
 class ScriptFailed(CouldNotRun):

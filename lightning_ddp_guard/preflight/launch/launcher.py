@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -60,7 +61,7 @@ class Launcher:
                     raise NotComparable(result.summary)
                 elif result:
                     details = result.details or _last_output(spec)
-                    raise ScriptFailed(_place(spec), Failure(result.summary, details))
+                    raise ScriptFailed(_place(spec), replace(result, details=details))
             if len(records) < len(specs) and time.monotonic() > self._deadline:
                 stuck = [_stack_of(spec, processes[spec.rank]) for spec in specs if spec.rank not in records]
                 limit = f"timed out after {self._options.timeout:g} s. If it is only slow, raise the timeout."

@@ -34,6 +34,7 @@ class ParityOptions:
     ignore_metrics: tuple[str, ...] = ()
     threads: int = 1  # shared by the processes of one run
     may_fork: bool = True
+    keep_precision: bool = False
 
     def __post_init__(self) -> None:
         for name, value, least in (("ranks", self.ranks, 2), ("steps", self.steps, 1)):

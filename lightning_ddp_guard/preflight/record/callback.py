@@ -92,7 +92,9 @@ class RecordingCallback(Callback):
             OptimizerStep(self._batch, index, keys, self._losses, activations, self._buffers or {}, draws)
         )
         self._losses = []
-        dtypes = {gradient.dtype for gradient in gradients.values()} | _autocast_dtypes(trainer)
+        dtypes = {gradient.dtype for gradient in gradients.values()}
+        if self.spec.run.keep_precision:
+            dtypes |= _autocast_dtypes(trainer)
         epsilons = [torch.finfo(dtype).eps for dtype in dtypes]
         self.record.epsilon = max(self.record.epsilon, self._sampler.epsilon, *epsilons)
 

@@ -69,6 +69,7 @@ class ProcessRecord:
     loss_epsilon: float = 0.0
     replaced_layers: list[str] = field(default_factory=list)  # sync_batchnorm=True dropped their forward
     inconclusive_reasons: list[str] = field(default_factory=list)  # why a difference would not prove a fault
+    switched_off: set[str] = field(default_factory=set)  # of what the script asked for, such as "autocast"
     notes: list[str] = field(default_factory=list)
     called_all_gather: bool = False
     concatenated: bool = False  # whole batches were joined along a dimension that nothing vouches for
@@ -83,6 +84,7 @@ class RunSpec:
     recorded: tuple[ProcessRecord, ...] = ()
     validate: bool = True
     sync_batchnorm: bool = False
+    keep_precision: bool = False
     with_process_group: bool = False  # for scripts that need a process group
     measure_noise: bool = False
     split_validation: bool = False  # the ranks' batches one by one instead of joined

@@ -43,3 +43,31 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def has_tensors_that_ddp_ignores(model: nn.Module) -> bool:
     return bool(getattr(model, "_ddp_params_and_buffers_to_ignore", None))
+
+
+def disable_grad_scalers(when_asked: Callable[[], None]) -> None:
+    """On the class, so that it holds for subclasses and for scalers that were made before the fork."""
+
+    def get(scaler: object) -> bool:
+        if vars(scaler).get("_enabled"):
+            when_asked()
+        return False
+
+    def put(scaler: object, enabled: bool) -> None:
+        if enabled:
+            when_asked()
+
+    torch.GradScaler._enabled = property(get, put)  # type: ignore[assignment]
+
+
+def disable_cudnn_benchmark(when_asked: Callable[[], None]) -> None:
+    """Whenever the script sets it: as an attribute, or with `cudnn.flags`."""
+    set_benchmark = torch._C._set_cudnn_benchmark
+
+    def stay_off(arg: bool) -> None:
+        if arg:
+            when_asked()
+        set_benchmark(False)
+
+    stay_off(torch.backends.cudnn.benchmark)
+    torch._C._set_cudnn_benchmark = vars(type(torch.backends.cudnn))["benchmark"].setter = stay_off
