@@ -10,6 +10,7 @@ from support.ranks import join_group, rank, world
 from torch import nn
 
 from lightning_ddp_guard import SyncBatchNorm, gather, global_mean
+from lightning_ddp_guard.blocks.collectives import collective_device
 
 WHOLE = torch.randn(9, 4, 3, generator=generator(0), dtype=torch.float64) * 3 + 50
 SHARES = [(4, 5), (2, 0, 7)]
@@ -53,8 +54,21 @@ def test_gather_takes_scalars_and_any_dtype_and_refuses_other_rows(launch):
     assert launch(job).finished().results == [([0, 1], [False, True])] * 2
 
 
+def test_gather_takes_numbers_even_of_different_types(launch):
+    def job():
+        join_group()
+        return [gather(pair[rank()]) for pair in ((2**60 + 1, 3), (0, 0.5), (True, False))], collective_device()
+
+    expected = [torch.tensor([2**60 + 1, 3]), torch.tensor([0, 0.5]), torch.tensor([True, False])]
+    for found, device in launch(job).finished().results:
+        torch.testing.assert_close(found, expected)
+        assert device == torch.device("cpu")
+
+
 def test_without_a_group_the_blocks_are_plain():
-    assert gather(WHOLE) is WHOLE
+    assert gather(WHOLE) is WHOLE and gather(3).tolist() == [3] and collective_device() == torch.device("cpu")
+    with pytest.raises(TypeError, match="a tensor or a number"):
+        gather("3")
     assert global_mean(torch.tensor(6.0), 3) == 2 and global_mean(torch.tensor(0.0), 0) == 0
     assert torch.equal(SyncBatchNorm(4).double()(WHOLE), nn.BatchNorm1d(4).double()(WHOLE))
     with pytest.raises(ValueError, match="summed loss"):
