@@ -1,6 +1,5 @@
 """64-bit digests of tensors, over their bytes in logical order: equal NaNs agree, and 0.0 is not -0.0."""
 
-import ctypes
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,11 +7,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-CHUNK_BYTES = 4 << 20  # bounds every temporary copy
+from lightning_ddp_guard.runtime.device_fingerprint import DeviceDigests, Span, memory_of
+
+CHUNK_BYTES = 4 << 20  # bounds every temporary copy on the host
 _MASK = (1 << 64) - 1
 _PLAIN = (Tensor, torch.nn.Parameter)
-# Odd multipliers, as signed 64-bit numbers.
-_STRIDE, _MIXERS = -0x61C8864680B583EB, (-0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)
 
 
 def combine(parts: Iterable[object]) -> str:
@@ -21,130 +20,106 @@ def combine(parts: Iterable[object]) -> str:
 
 
 def digests(tensors: Sequence[Tensor], as_on_device: bool = False) -> list[int]:
-    """One digest a tensor. Tensors on an accelerator are read there; `as_on_device` sends all that way."""
-    found = [0] * len(tensors)
-    batches: dict[torch.device, _DeviceBatch] = {}
-    for index, tensor in enumerate(tensors):
-        if not as_on_device and _is_plain_on_host(tensor):
-            found[index] = _host_digest(tensor, hash(tensor.shape) & _MASK)
-            continue
-        for number, piece in enumerate(_pieces(tensor)):
-            if piece.is_cpu and not as_on_device:
-                found[index] = _host_digest(piece, found[index])
-            else:
-                batches.setdefault(piece.device, _DeviceBatch()).add(index, number, piece)
-        if not torch.nn.parameter.is_lazy(tensor) and not tensor.is_nested:
-            found[index] ^= hash(tensor.shape) & _MASK
-    for batch in batches.values():
-        for index, number, value in batch.results():
-            found[index] = xxhash.xxh3_64_intdigest(f"{number} {value}".encode(), found[index])
-    return found
+    """One digest a tensor. Tensors on an accelerator are read there; `as_on_device` sends all that way.
 
-
-def _is_plain_on_host(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-    )
-
-
-def _host_digest(tensor: Tensor, seed: int) -> int:
-    if tensor.is_contiguous():
-        return xxhash.xxh3_64_intdigest(_memory(tensor), seed)
-    state = xxhash.xxh3_64(seed=seed)
-    for piece in _chunks(tensor.detach()):
-        state.update(_memory(piece))
-    return state.intdigest()
-
-
-def _memory(tensor: Tensor) -> bytes:
-    size = tensor.nbytes
-    return (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""  # type: ignore[return-value]
-
-
-def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Any tensor as contiguous, dense pieces, cut by its shape alone."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return
-    tensor = tensor.detach()
-    if tensor.is_nested:
-        parts = list(tensor.unbind())
-    elif hasattr(tensor, "__tensor_flatten__"):
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif tensor.is_quantized:
-        parts = [tensor.int_repr(), tensor.dequantize()]
-    elif tensor.is_mkldnn:
-        parts = [tensor.to_dense()]
-    elif tensor.layout is not torch.strided:
-        sparse = tensor.to_sparse_coo().coalesce()
-        parts = [sparse.indices(), sparse.values()]
-    else:
-        yield from _chunks(tensor.as_subclass(Tensor))
-        return
-    for part in parts:
-        yield from _pieces(part)
-
-
-def _chunks(tensor: Tensor) -> Iterator[Tensor]:
-    size = tensor.numel() * tensor.element_size()
-    if size <= CHUNK_BYTES:
-        if size:
-            yield tensor.resolve_conj().resolve_neg().contiguous()
-    elif len(tensor) == 1:
-        yield from _chunks(tensor[0])
-    else:
-        for part in tensor.split(max(1, CHUNK_BYTES // (size // len(tensor)))):
-            yield from _chunks(part)
-
-
-class _DeviceBatch:
-    """Digests the pieces on one device. Small ones share kernels, and the host waits once, at the end."""
-
-    def __init__(self) -> None:
-        self._owners: list[tuple[int, int]] = []
-        self._waiting: list[Tensor] = []
-        self._waiting_bytes = 0
-        self._sums: list[Tensor] = []
-
-    def add(self, index: int, number: int, piece: Tensor) -> None:
-        raw = piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)
-        if len(raw) % 8 or raw.storage_offset() % 8:
-            raw = torch.cat([raw, raw.new_zeros(-len(raw) % 8)])
-        if self._waiting_bytes + len(raw) > CHUNK_BYTES:
-            self._flush()
-        self._owners.append((index, number))
-        self._waiting.append(raw.view(torch.int64))
-        self._waiting_bytes += len(raw)
-
-    def _flush(self) -> None:
-        pieces, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        if len(pieces) == 1:
-            positions = torch.arange(len(pieces[0]), device=pieces[0].device)
-            self._sums.append(_mixed(pieces[0], positions).sum()[None])
-        elif pieces:
-            words = torch.cat(pieces)
-            lengths = torch.tensor([len(piece) for piece in pieces]).to(words.device, non_blocking=True)
-            ends = lengths.cumsum(0)
-            starts = (ends - lengths).repeat_interleave(lengths, output_size=len(words))
-            running = _mixed(words, torch.arange(len(words), device=words.device).sub_(starts)).cumsum_(0)
-            self._sums.append(running[ends - 1].diff(prepend=ends.new_zeros(1)))
-
-    def results(self) -> list[tuple[int, int, int]]:
-        self._flush()
-        return [(*owner, value) for owner, value in zip(self._owners, torch.cat(self._sums).tolist())]
-
-
-def _mixed(words: Tensor, positions: Tensor) -> Tensor:
-    """Scramble each word with its position. Every step is one-to-one, so one changed word always shows."""
-    mixed = positions.add_(1).mul_(_STRIDE).add_(words)
-    for multiplier in _MIXERS:
-        mixed.bitwise_xor_((mixed >> 32).bitwise_and_(0xFFFFFFFF)).mul_(multiplier)
-    return mixed.bitwise_xor_((mixed >> 32).bitwise_and_(0xFFFFFFFF))
+    A DTensor has the digest of its local shard.
+    """
+    reader = _Reader(as_on_device)
+    for tensor in map(_local, tensors):
+        if _is_dense(tensor):  # the common case, kept short
+            reader.add(tensor.shape, [Span(tensor, 0, tensor.numel())])
+        else:
+            shapeless = torch.nn.parameter.is_lazy(tensor) or tensor.is_nested
+            reader.add(() if shapeless else tensor.shape, _spans(tensor))
+    return reader.digests()
 
 
 def block_digests(tensor: Tensor, start: int, stop: int, blocks: int) -> tuple[int, list[int]]:
-    """Digests of equal blocks of the flattened `tensor[start:stop]`, and the size of a block."""
+    """Digests of equal blocks of the flattened `tensor[start:stop]`, and the size of a block.
+
+    Of a DTensor it is the local shard that is flattened.
+    """
     size = max(1, math.ceil((stop - start) / blocks))
-    return size, digests(tensor.detach().reshape(-1)[start:stop].split(size))
+    tensor = _local(tensor).detach()
+    if not _is_dense(tensor):
+        return size, digests(tensor.reshape(-1)[start:stop].split(size))
+    reader, stop = _Reader(as_on_device=False), min(stop, tensor.numel())
+    for first in range(start, stop, size):
+        last = min(first + size, stop)
+        reader.add((last - first,), [Span(tensor, first, last)])
+    return size, reader.digests()
+
+
+class _Reader:
+    """Reads each span where it lies, and waits for each device once."""
+
+    def __init__(self, as_on_device: bool) -> None:
+        self._as_on_device = as_on_device
+        self._found: list[int] = []
+        self._devices: dict[torch.device, tuple[DeviceDigests, list[int]]] = {}
+
+    def add(self, shape: tuple[int, ...], spans: Iterable[Span]) -> None:
+        digest = hash(shape) & _MASK
+        for span in spans:
+            if span.tensor.is_cpu and not self._as_on_device:
+                digest = _host_digest(span, digest)
+            elif span.nbytes:
+                if (device := span.tensor.device) not in self._devices:
+                    self._devices[device] = DeviceDigests(device), []
+                on_device, owners = self._devices[device]
+                on_device.add(span)
+                owners.append(len(self._found))
+        self._found.append(digest)
+
+    def digests(self) -> list[int]:
+        for on_device, owners in self._devices.values():
+            for owner, digest in zip(owners, on_device.finish()):
+                self._found[owner] = xxhash.xxh3_64_intdigest(digest, self._found[owner])
+        return self._found
+
+
+def _host_digest(span: Span, seed: int) -> int:
+    if span.is_in_order():
+        return xxhash.xxh3_64_intdigest(memory_of(span), seed)
+    state = xxhash.xxh3_64(seed=seed)
+    for part in span.split(CHUNK_BYTES):
+        copy = Span.whole(part.flat())
+        state.update(memory_of(copy))
+    return state.intdigest()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    )
+
+
+def _spans(tensor: Tensor) -> Iterator[Span]:
+    """The dense tensors that any tensor is made of."""
+    if _is_dense(tensor):
+        yield Span.whole(tensor)
+    elif not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta):
+        for part in _parts(tensor.detach()):
+            yield from _spans(part)
+
+
+def _parts(tensor: Tensor) -> Sequence[Tensor]:
+    if tensor.is_nested:
+        return tensor.unbind()
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in inner if isinstance(part, Tensor)]  # a device mesh may be named too
+    if tensor.is_quantized:
+        return [tensor.int_repr(), tensor.dequantize()]
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    if tensor.layout is not torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        return [sparse.indices(), sparse.values()]
+    return [tensor.as_subclass(Tensor)]

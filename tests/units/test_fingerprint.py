@@ -1,9 +1,15 @@
+import itertools
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.jobs import generator
+from support.ranks import join_group, rank
+from torch.distributed.device_mesh import init_device_mesh
 
-from lightning_ddp_guard.runtime import fingerprint
+from lightning_ddp_guard.runtime import device_fingerprint, fingerprint
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.float8_e4m3fn]
 DTYPES += [torch.int64, torch.int16, torch.uint8]
@@ -72,9 +78,88 @@ def test_a_device_digest_does_not_depend_on_its_neighbours():
     assert fingerprint.digests(tensors, True) == [digest(tensor, True) for tensor in tensors]
 
 
-def test_the_device_path_hands_the_host_one_number_a_tensor(monkeypatch):
-    read, tolist = [], torch.Tensor.tolist
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: read.append(tensor.numel()) or tolist(tensor))
-    monkeypatch.setattr(fingerprint, "_memory", None)
-    fingerprint.digests([torch.ones(1000), torch.ones(7), torch.ones(30, 30).T], as_on_device=True)
-    assert read == [3]
+@pytest.fixture
+def small_buckets(monkeypatch):
+    """So that a few hundred kilobytes meet every boundary."""
+    monkeypatch.setattr(device_fingerprint, "BUCKET_BLOCKS", 4)
+    monkeypatch.setattr(device_fingerprint, "BATCH_BLOCKS", 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.complex128])
+def test_a_device_digest_does_not_depend_on_how_it_was_read(dtype, request):
+    shapes = [(3, 1, 5), (7, 90, 52), (63, 65, 16), (1, 301, 499), (2, 3, 4), (11, 50, 31)]
+    tensors = [(torch.rand(shape, generator=generator(0)) * 200).to(dtype) for shape in shapes]
+    expected = [digest(tensor, True) for tensor in tensors]
+    request.getfixturevalue("small_buckets")
+    turned = [tensor.transpose(0, 2).contiguous().transpose(0, 2) for tensor in tensors]
+    shifted = [torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape) for t in tensors]
+    assert fingerprint.digests(tensors + turned + shifted, True) == expected * 3
+
+
+@pytest.mark.usefixtures("small_buckets")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_swaps_and_signs_show_across_rows_columns_and_blocks(dtype):
+    a_word = 8 // dtype.itemsize
+    values = torch.randn((4095 * 5 + 130) * a_word, generator=generator(1)).to(dtype)
+    # No four of these are the corners of a rectangle, where two variants would share their sums.
+    words = [0, 1, 64, 65, 67, 4093, 4095, 4096, 4095 * 3, 4095 * 4, 4095 * 5 + 129]
+    variants = [values, -values, values.roll(65 * a_word), values.roll(4095 * a_word)]
+    for pair in itertools.combinations([(word + 1) * a_word - 1 for word in words], 2):
+        pair, swapped, flipped = list(pair), values.clone(), values.clone()
+        swapped[pair], flipped[pair] = values[pair[::-1]], -values[pair]
+        variants += [flipped] if torch.equal(swapped, values) else [swapped, flipped]
+    assert len(set(fingerprint.digests(variants, True))) == len(variants)
+
+
+@pytest.mark.parametrize("size", [2, 64, 130, 4095, 8190])
+def test_negating_float64_shows_at_any_size(size):
+    for values in (torch.zeros(size).double(), torch.randn(size, generator=generator(2)).double()):
+        assert digest(values, True) != digest(-values, True)
+
+
+@pytest.mark.parametrize("megabytes", [1, 5.6, 8.4, 1000])
+def test_a_billion_parameters_take_under_2000_kernels(megabytes, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    from benchmarks.digests import kernels_for_a_billion
+
+    assert 0 < kernels_for_a_billion(megabytes) < 2000
+
+
+@given(st.integers(0, 209), st.integers(1, 250), st.integers(1, 9))
+def test_block_digests_are_those_of_the_flat_slices(start, length, blocks):
+    tensor = torch.arange(210.0).view(2, 3, 5, 7).permute(2, 0, 3, 1)
+    size, found = fingerprint.block_digests(tensor, start, start + length, blocks)
+    assert found == fingerprint.digests(tensor.flatten()[start : start + length].split(size))
+    assert len(found) <= blocks
+
+
+def test_a_dtensor_is_its_local_shard(launch):
+    distributed = pytest.importorskip("torch.distributed.tensor")
+
+    def job():
+        join_group()
+        whole, mesh = torch.arange(24.0).view(6, 4), init_device_mesh("cpu", (2,))
+        sharded = torch.nn.Parameter(distributed.distribute_tensor(whole, mesh, [distributed.Shard(0)]))
+        mine = whole.chunk(2)[rank()]
+        for on_device in (False, True):
+            assert digest(sharded, on_device) == digest(mine, on_device)
+        assert fingerprint.block_digests(sharded, 0, 24, 4) == fingerprint.block_digests(mine, 0, 24, 4)
+
+    launch(job).finished()
+
+
+class Wrapper(torch.Tensor):
+    def __tensor_flatten__(self):
+        return ["inner", "mesh"], None
+
+    def detach(self):
+        return self
+
+
+@both_paths
+def test_a_wrapper_may_name_parts_that_are_no_tensors(on_device):
+    wrappers = [torch.zeros(2).as_subclass(Wrapper) for _ in range(3)]
+    for wrapper, value in zip(wrappers, (1.0, 1.0, 2.0)):
+        wrapper.inner, wrapper.mesh = torch.full((2,), value), object()
+    first, same, other = fingerprint.digests(wrappers, on_device)
+    assert first == same != other
