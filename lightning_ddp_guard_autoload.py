@@ -5,10 +5,9 @@ nothing until the variable asks for the guard.
 """
 
 import os
-from typing import Any
 
 
-def callbacks() -> list[Any]:
+def callbacks() -> list[object]:
     if os.environ.get("DDP_GUARD", "").strip().lower() in ("", "0", "false", "no", "off"):
         return []
     from lightning_ddp_guard import DDPGuard

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.harness import table
-from lightning_ddp_guard.runtime.fingerprint import digests
+from lightning_ddp_guard.taps.fingerprint import digests
 
 WAYS = {
     "Plain read (`sum`)": lambda tensors: [tensor.sum() for tensor in tensors],

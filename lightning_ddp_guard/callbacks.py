@@ -1,26 +1,39 @@
-"""The callbacks that users list. They carry options; one callback of the runtime's does the work."""
+"""The callbacks that users list. They carry options; one driver does the work, however many there are."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, TypedDict
 
-from lightning_ddp_guard.checks import FAMILIES
+from typing_extensions import Unpack
+
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
+from lightning_ddp_guard.checks.families import FAMILIES
 from lightning_ddp_guard.checks.queues.settings import QueueSettings
 from lightning_ddp_guard.checks.scaling.reference import Reference
-from lightning_ddp_guard.compat import loops
-from lightning_ddp_guard.compat.namespaces import Callback
 from lightning_ddp_guard.core import options
 from lightning_ddp_guard.core.finding import DDPGuardError, Finding
-from lightning_ddp_guard.runtime import ending
-from lightning_ddp_guard.runtime.handoff import Handoff
-from lightning_ddp_guard.runtime.plan import Family, Plan
-from lightning_ddp_guard.runtime.session import Session, add_last_state, is_guarded
+from lightning_ddp_guard.core.judge import Settings
+from lightning_ddp_guard.engine.plan import Plan
+from lightning_ddp_guard.frameworks.trainer import ending, launchers
+from lightning_ddp_guard.frameworks.trainer.driver import RUNNING, TrainerDriver, add_last_state
+from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Strategy, Trainer
+from lightning_ddp_guard.preflight import rules as _parity_rules  # noqa: F401  (`ignore` takes their ids too)
+from lightning_ddp_guard.report.for_parent import ReportForParent
+
+
+class _Options(TypedDict, total=False):
+    fail_on: str | None
+    ignore: str | list[str] | None
+    fix: bool | int | str | list[str] | None
+    report_dir: str | Path | None
+    every_n_steps: int | float | None
+    hang_timeout: float | None
+    on_hang: str | None
 
 
 class _Guard(Callback):
     _family: ClassVar[str | None] = None  # None: all of them
-    _settings: Any = None
+    _settings: object = None
 
     def __init__(
         self,
@@ -53,21 +66,21 @@ class _Guard(Callback):
             hang_timeout=hang_timeout,
             on_hang=on_hang,
         )
-        self._handoff = Handoff()
+        self._for_parent = ReportForParent()
 
     @property
     def findings(self) -> list[Finding]:
         """All that the guard has found under the latest Trainer, also in the parent of spawned ranks."""
-        report = self._handoff.read()
+        report = self._for_parent.read()
         return list(report.findings) if report else []
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         start(trainer)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, object]) -> None:
         add_last_state(trainer, checkpoint)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self is guards_of(trainer)[0]:
             reraise_in_parent(trainer.strategy, self, exception)
 
@@ -93,7 +106,7 @@ class SyncBatchNormGuard(_Guard):
 
     _family = "SyncBatchNormGuard"
 
-    def __init__(self, require: bool = False, min_batch_size: int = 16, **kwargs: Any) -> None:
+    def __init__(self, require: bool = False, min_batch_size: int = 16, **kwargs: Unpack[_Options]) -> None:
         """Choose when unsynchronised BatchNorm counts.
 
         Args:
@@ -109,7 +122,7 @@ class QueueGuard(_Guard):
 
     _family = "QueueGuard"
 
-    def __init__(self, queues: str | list[str] | None = None, **kwargs: Any) -> None:
+    def __init__(self, queues: str | list[str] | None = None, **kwargs: Unpack[_Options]) -> None:
         """Queues are found by how they are written.
 
         Args:
@@ -129,7 +142,7 @@ class LRScalingGuard(_Guard):
         reference_lr: float | list[float] | None = None,
         reference_batch_size: int | None = None,
         rule: str | Callable[[float], float] = "auto",
-        **kwargs: Any,
+        **kwargs: Unpack[_Options],
     ) -> None:
         """Declare the recipe that the rate must follow from.
 
@@ -161,33 +174,34 @@ class HangGuard(_Guard):
     _family = "HangGuard"
 
 
-def guards_of(trainer: Any) -> list[_Guard]:
+def guards_of(trainer: Trainer) -> list[_Guard]:
     """The strategy's own guard first."""
-    candidates = [getattr(trainer.strategy, "_guard", None), *trainer.callbacks]
+    candidates = [getattr(trainer.strategy, "_guard", None), *vars(trainer)["callbacks"]]
     return [candidate for candidate in candidates if isinstance(candidate, _Guard)]
 
 
-def start(trainer: Any) -> None:
+def start(trainer: Trainer) -> None:
     """Guard the stage that is being set up, unless that has begun."""
-    if not options.switched_off() and not is_guarded(trainer):
-        Session(trainer, _plan(guards_of(trainer)))
+    if not options.switched_off() and trainer not in RUNNING:
+        guards = guards_of(trainer)
+        TrainerDriver(trainer, _plan(guards), [guard._for_parent for guard in guards])
 
 
 def _plan(guards: Sequence[_Guard]) -> Plan:
     general = [guard._given for guard in guards if guard._family is None]
     families = {}
-    for name, checks in FAMILIES.items():
+    for name, family in FAMILIES.items():
         named = [guard for guard in guards if guard._family == name]
         if any(guard._settings != named[0]._settings for guard in named):
             raise ValueError(f"The Trainer has {len(named)} {name} callbacks that disagree. Keep one.")
         if named or general:
             chosen = options.resolve(*(guard._given for guard in named), *general)
-            families[name] = Family(checks, chosen, named[0]._settings if named else None)
+            families[name] = family, Settings(chosen, named[0]._settings if named else None)
     whole_run = options.resolve(*(guard._given for guard in guards if guard._family), *general)
-    return Plan(whole_run, families, [guard._handoff for guard in guards])
+    return Plan(whole_run, families)
 
 
-def reraise_in_parent(strategy: Any, guard: _Guard, error: BaseException) -> None:
+def reraise_in_parent(strategy: Strategy, guard: _Guard, error: BaseException) -> None:
     """After spawn or fork, the parent gets the guard's error as itself, and not as a child's traceback."""
-    if loops.is_child_failure(error) and (fatal := guard._handoff.take_stop()):
+    if launchers.is_child_failure(error) and (fatal := guard._for_parent.take_stop()):
         ending.raise_after_teardown(strategy, DDPGuardError(fatal))

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from lightning_ddp_guard.checks import FAMILIES
+from lightning_ddp_guard.checks import catalog
 from lightning_ddp_guard.core.rule import RULES, rule_named
 from lightning_ddp_guard.preflight import command as parity
+from lightning_ddp_guard.preflight import rules  # noqa: F401
 from lightning_ddp_guard.report import files, html, rules_page, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
 
@@ -18,7 +19,7 @@ def _rules(arguments: argparse.Namespace) -> int:
         sys.stdout.write(rules_page.markdown())
         return 0
     lines = []
-    for family in dict.fromkeys([*FAMILIES, *(rule.family for rule in RULES.values())]):
+    for family in dict.fromkeys([*catalog.FAMILY_PACKAGES, "parity"]):
         lines.append(Text(family, "bold"))
         for rule in RULES.values():
             if rule.family == family:

@@ -1,11 +1,15 @@
 """The strategy for Trainers from `pytorch_lightning`. The callbacks serve both namespaces as they are."""
 
+import pytorch_lightning
 from pytorch_lightning.strategies import DDPStrategy
 
-from lightning_ddp_guard.strategy import _Guarded
+from lightning_ddp_guard.strategy import _Guarded, register
 
 __all__ = ["DDPGuardStrategy"]
 
 
 class DDPGuardStrategy(_Guarded, DDPStrategy):
     """`DDPStrategy` with every check on, for `pytorch_lightning`."""
+
+
+register(DDPGuardStrategy, pytorch_lightning)

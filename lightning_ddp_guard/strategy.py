@@ -1,19 +1,23 @@
 """`DDPGuardStrategy` and the names that it is registered under."""
 
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch.strategies import DDPStrategy
-
-from lightning_ddp_guard.callbacks import DDPGuard, reraise_in_parent, start
-from lightning_ddp_guard.compat import namespaces
+from lightning_ddp_guard import callbacks  # by module: its own import of Lightning may be what led here
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.runtime.session import add_last_state
+from lightning_ddp_guard.frameworks.trainer import namespaces
+from lightning_ddp_guard.frameworks.trainer.driver import add_last_state
 
-_Base = DDPStrategy if TYPE_CHECKING else object
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.strategies import DDPStrategy as _Base
+else:
+    _Base, DDPStrategy = object, namespaces.NAMESPACES[0].strategies.DDPStrategy
 
 
-class _Guarded(_Base):  # type: ignore[misc, valid-type]
+class _Guarded(_Base):
     """The part that both namespaces' strategies share. Each Trainer rejects the other's base class."""
 
     def __init__(
@@ -39,7 +43,7 @@ class _Guarded(_Base):  # type: ignore[misc, valid-type]
             hang_timeout: Seconds without progress before a hang is diagnosed. By default 120.
             on_hang: What to do about a stalled rank: "report" (the default) or "abort".
         """
-        self._guard = DDPGuard(
+        self._guard = callbacks.DDPGuard(
             fail_on=fail_on,
             ignore=ignore,
             fix=fix,
@@ -58,30 +62,37 @@ class _Guarded(_Base):  # type: ignore[misc, valid-type]
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        start(self.lightning_module.trainer)
+        assert self.lightning_module is not None
+        callbacks.start(self.lightning_module.trainer)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, object], *args: Any, **kwargs: Any) -> None:
         add_last_state(getattr(self.lightning_module, "_trainer", None), checkpoint)
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        reraise_in_parent(self, self._guard, exception)
+        callbacks.reraise_in_parent(self, self._guard, exception)
 
 
 class DDPGuardStrategy(_Guarded, DDPStrategy):
     """`DDPStrategy` with every check on, for `lightning.pytorch`."""
 
 
-def register(strategy: type, registry: Any) -> None:
+def register(strategy: type, namespace: ModuleType) -> None:
     """Give each of Lightning's `ddp...` names a `ddp_guard...` twin."""
+    registry = namespace.strategies.StrategyRegistry
     launchers = {"": "popen", "_spawn": "spawn", "_fork": "fork", "_notebook": "fork"}
     for launcher, method in launchers.items():
         if method != "popen" and not namespaces.takes_argument(strategy, "start_method"):
             continue  # Lightning 1.9 spawns with a class of its own
-        arguments: dict[str, Any] = {} if method == "popen" else {"start_method": method}
+        arguments: dict[str, object] = {} if method == "popen" else {"start_method": method}
         for unused in (None, True, False):
             suffix = "" if unused is None else f"_find_unused_parameters_{str(unused).lower()}"
             extra = {} if unused is None else {"find_unused_parameters": unused}
             name = f"ddp_guard{launcher}{suffix}"
             registry.register(name, strategy, description="DDP with the guard", override=True, **arguments, **extra)
+
+
+register(DDPGuardStrategy, namespaces.NAMESPACES[0])
+if len(namespaces.NAMESPACES) > 1:
+    import_module("lightning_ddp_guard.pytorch_lightning")  # which registers its own

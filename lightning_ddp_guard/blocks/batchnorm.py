@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_ddp_guard.blocks.batchnorm_function import synchronised_batch_norm
 from lightning_ddp_guard.blocks.collectives import group_size
-from lightning_ddp_guard.compat.layers import BatchNorm
+from lightning_ddp_guard.taps.layers import BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 _SIGNATURES = (
@@ -99,13 +99,6 @@ class SyncBatchNorm(BatchNorm):
             elif isinstance(layer, nn.LazyBatchNorm1d | nn.LazyBatchNorm2d | nn.LazyBatchNorm3d):
                 raise ValueError(f"{name or 'The layer'} is lazy. Run one forward pass before converting it.")
         return module
-
-
-def revert(layer: nn.Module) -> None:
-    """Undo the conversion of one layer."""
-    if isinstance(layer, SyncBatchNorm) and layer.converted_from is not None:
-        del layer.process_group
-        layer.__class__ = layer.converted_from  # type: ignore[assignment]
 
 
 @functools.cache

@@ -1,15 +1,5 @@
-"""One package a family. A family's `rules` module documents and judges; the others observe and repair."""
+"""One package a family of rules.
 
-from lightning_ddp_guard.checks import batchnorm, divergence, hangs, loss, metrics, queues, sampling, scaling
-from lightning_ddp_guard.runtime.check import Check
-
-FAMILIES: dict[str, tuple[type[Check], ...]] = {
-    "SamplerGuard": sampling.CHECKS,
-    "MetricSyncGuard": metrics.CHECKS,
-    "SyncBatchNormGuard": batchnorm.CHECKS,
-    "QueueGuard": queues.CHECKS,
-    "LRScalingGuard": scaling.CHECKS,
-    "LossGuard": loss.CHECKS,
-    "DivergenceGuard": divergence.CHECKS,
-    "HangGuard": hangs.CHECKS,
-}
+In each, `rules` documents them and words their findings, and `judges` holds the records and the pure functions on
+them; neither imports torch. The other modules observe and repair, and `family` lists those.
+"""

@@ -1,1 +1,1 @@
-"""Findings, rules, options and evidence by rank. Plain Python: no torch, no Lightning."""
+"""What all other layers speak in: jobs, events, records, rules and findings. Nothing here imports torch to run."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from lightning_ddp_guard.core.text import printable, shorten
 
@@ -33,7 +33,7 @@ class Finding:
     caused_by: str = ""
 
     def __post_init__(self) -> None:
-        bounded: dict[str, Any] = {
+        bounded: dict[str, object] = {
             "subject": shorten(self.subject, MAX_SUBJECT),
             "ranks": {ranks: shorten(text, MAX_EVIDENCE) for ranks, text in self.ranks.items()},
             "explains": tuple(self.explains),
@@ -46,12 +46,24 @@ class Finding:
     def at_least(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return asdict(self) | {"explains": list(self.explains)}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Finding":
         return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+
+
+class Details(TypedDict, total=False):
+    """The optional fields of a finding."""
+
+    consequence: str
+    ranks: dict[str, str]
+    repaired: bool
+    stage: str
+    epoch: int
+    step: int
+    explains: tuple[str, ...]
 
 
 class DDPGuardError(RuntimeError):
@@ -61,5 +73,5 @@ class DDPGuardError(RuntimeError):
         self.findings = list(findings)
         super().__init__("\n".join(printable(f"[{f.rule}] {f.subject}: {f.message}") for f in self.findings[:5]))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[list[Finding]]]:
         return type(self), (self.findings,)

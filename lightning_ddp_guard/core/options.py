@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import cast
 
 from lightning_ddp_guard.core import parsing
 from lightning_ddp_guard.core.finding import Finding
@@ -68,7 +68,7 @@ def _folder(name: str, value: object) -> str:
     return parsing.path(os.fspath(value))
 
 
-_PARSERS: dict[str, Callable[[str, object], Any]] = {
+_PARSERS: dict[str, Callable[[str, object], object]] = {
     "fail_on": lambda name, value: parsing.choice(name, value, ("error", "warning", "never")),
     "ignore": _ignore,
     "fix": _fix,
@@ -84,7 +84,7 @@ def switched_off() -> bool:
     return bool(value.strip()) and not parsing.boolean("DDP_GUARD", value)
 
 
-def parse_given(**arguments: object) -> dict[str, Any]:
+def parse_given(**arguments: object) -> dict[str, object]:
     """The arguments that were given, checked. The variables are checked too, so that a typo fails early."""
     given = {name: _PARSERS[name](name, value) for name, value in arguments.items() if value is not None}
     if not switched_off():
@@ -92,13 +92,13 @@ def parse_given(**arguments: object) -> dict[str, Any]:
     return given
 
 
-def resolve(*layers: Mapping[str, Any]) -> Options:
+def resolve(*layers: Mapping[str, object]) -> Options:
     """The first layer that gives an option wins, then its variable. Lists of ignored rules add up."""
-    values: dict[str, Any] = {}
+    values: dict[str, object] = {}
     for name, parse in _PARSERS.items():
         variable = f"DDP_GUARD_{name.upper()}"
         if given := [layer[name] for layer in layers if name in layer]:
-            values[name] = sum(given, ()) if name == "ignore" else given[0]
+            values[name] = sum(cast(list[tuple[str, ...]], given), ()) if name == "ignore" else given[0]
         elif os.environ.get(variable, "").strip():
             values[name] = parse(variable, os.environ[variable])
-    return Options(**values)
+    return Options(**values)  # type: ignore[arg-type]  # each parser gives its field's type

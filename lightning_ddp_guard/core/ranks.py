@@ -22,6 +22,11 @@ def agree(values: Iterable[object]) -> bool:
     return all(value == listed[0] for value in listed)
 
 
+def one_of_each(values: Sequence[Hashable], limit: int = 4) -> list[int]:
+    """The ranks to ask for details: one of each group, the largest first."""
+    return [group[0] for group in groups(values).values()][:limit]
+
+
 def odd_ranks(values: Sequence[Hashable]) -> list[int]:
     """The ranks outside the largest group; all of them where no group is the largest."""
     first, *rest = groups(values).values()

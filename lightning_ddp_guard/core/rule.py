@@ -2,9 +2,11 @@
 
 import inspect
 import re
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from lightning_ddp_guard.core.finding import Finding, Severity
+from typing_extensions import Unpack
+
+from lightning_ddp_guard.core.finding import Details, Finding, Severity
 from lightning_ddp_guard.core.text import suggest
 
 RULES: dict[str, type["Rule"]] = {}
@@ -15,12 +17,16 @@ class Rule:
     family: ClassVar[str]  # the callback that turns it on, or "parity"
     repairable: ClassVar[bool]
     repaired_by_default: ClassVar[bool]  # part of `fix=True`
+    needs_trainer: ClassVar[bool]  # it makes no sense in another loop
 
-    def __init_subclass__(cls, family: str, repairable: bool = False, only_when_named: bool = False) -> None:
+    def __init_subclass__(
+        cls, family: str, repairable: bool = False, only_when_named: bool = False, needs_trainer: bool = False
+    ) -> None:
         cls.id = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
         cls.family = family
         cls.repairable = repairable
         cls.repaired_by_default = repairable and not only_when_named
+        cls.needs_trainer = needs_trainer
         RULES[cls.id] = cls
 
     @classmethod
@@ -32,13 +38,15 @@ class Rule:
         return cls.documentation().partition("\n")[0]
 
     @classmethod
-    def finding(cls, severity: Severity, subject: str, message: str, *, fix: str, **details: Any) -> Finding:
+    def finding(
+        cls, severity: Severity, subject: str, message: str, *, fix: str, **details: Unpack[Details]
+    ) -> Finding:
         return Finding(cls.id, severity, subject, message, fix, **details)
 
     @classmethod
-    def repair(cls, subject: str, message: str, *, fix: str, **details: Any) -> Finding:
+    def repair(cls, subject: str, message: str, *, fix: str, ranks: dict[str, str] | None = None) -> Finding:
         """What a repair changed. `fix` says how to do without the repair."""
-        return cls.finding("info", subject, message, fix=fix, repaired=True, **details)
+        return cls.finding("info", subject, message, fix=fix, repaired=True, ranks=ranks or {})
 
 
 def rule_named(name: str) -> type[Rule]:

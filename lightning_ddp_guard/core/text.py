@@ -36,9 +36,10 @@ def plural(count: float, noun: str) -> str:
     return f"{count:,.10g} {noun}{ending}"
 
 
-def first_few(names: Sequence[str], limit: int = 3) -> str:
-    shown = ", ".join(shorten(name, 80) for name in names[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+def first_few(names: Sequence[str], limit: int = 3, count: int | None = None) -> str:
+    """`count` is the number of all names, where only the first are given."""
+    shown, more = ", ".join(shorten(name, 80) for name in names[:limit]), (count or len(names)) - limit
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def suggest(given: str, choices: Iterable[str]) -> str:

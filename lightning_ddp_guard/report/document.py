@@ -64,13 +64,13 @@ class Report:
                 told.append((finding, []))
         return sorted(told, key=lambda s: -max(SEVERITIES.index(f.severity) for f in (s[0], *s[1])))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         findings = [finding.to_dict() for finding in self.findings]
         fixed = {"schema": SCHEMA, "world_size": self.world_size, "findings": findings, "checks": self.checks}
         return fixed | self.sections
 
     @classmethod
-    def from_dict(cls, stored: Any) -> "Report":
+    def from_dict(cls, stored: object) -> "Report":
         if not isinstance(stored, dict) or not isinstance(stored.get("schema"), int):
             raise UnreadableReport('it is not a ddp-guard report: it has no "schema" number')
         if stored["schema"] > SCHEMA:

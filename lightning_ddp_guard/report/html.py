@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
 
 from lightning_ddp_guard.core.text import plural, printable
 from lightning_ddp_guard.report.document import Report
@@ -34,7 +33,7 @@ def _verdict(report: Report) -> tuple[str, str]:
     return ("good", "No fault found") if report.status_counts()["passed"] else ("warning", "Nothing was checked")
 
 
-def _picture(report: Report) -> dict[str, Any] | None:
+def _picture(report: Report) -> dict[str, object] | None:
     """Ranks by audited steps, for a run whose weights diverged."""
     try:
         audits = [
@@ -74,14 +73,14 @@ def _span(low: int, high: int) -> str:
     return f"rank {low}" if low == high else f"ranks {low}-{high}"
 
 
-def _lines(value: Any) -> list[str]:
+def _lines(value: object) -> list[str]:
     """A plain value of the report as a person would write it."""
     if isinstance(value, list):
         return [", ".join(" ".join(map(str, v)) if isinstance(v, list) else str(v) for v in value)]
     return ["yes" if value else "no"] if isinstance(value, bool) else str(value).split("\n")
 
 
-def _rows(table: dict[str, Any]) -> dict[str, list[str]]:
+def _rows(table: dict[str, object]) -> dict[str, list[str]]:
     return {key.replace("_", " "): _lines(value) for key, value in table.items() if value not in (None, "", [])}
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from lightning_ddp_guard import SyncBatchNorm, gather, global_mean
 from lightning_ddp_guard.blocks.collectives import collective_device, stack_from_ranks
-from lightning_ddp_guard.runtime import fingerprint
+from lightning_ddp_guard.taps import fingerprint
 
 pytestmark = gpu.needed
 

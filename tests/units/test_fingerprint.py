@@ -9,7 +9,7 @@ from support.jobs import generator
 from support.ranks import join_group, rank
 from torch.distributed.device_mesh import init_device_mesh
 
-from lightning_ddp_guard.runtime import device_fingerprint, fingerprint
+from lightning_ddp_guard.taps import device_fingerprint, fingerprint
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.float8_e4m3fn]
 DTYPES += [torch.int64, torch.int16, torch.uint8]

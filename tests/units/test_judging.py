@@ -13,12 +13,12 @@ from lightning_ddp_guard.checks.divergence.rules import diverged_weights
 from lightning_ddp_guard.checks.hangs.rules import diagnose
 from lightning_ddp_guard.checks.sampling.overlap import CHANCE, chance_if_honest, pairs_of
 from lightning_ddp_guard.checks.scaling import curves, noise
-from lightning_ddp_guard.compat.schedulers import curve_of
+from lightning_ddp_guard.taps.schedulers import curve_of
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.report import terminal
 from lightning_ddp_guard.report.document import Report
-from lightning_ddp_guard.runtime.schedule import Schedule
+from lightning_ddp_guard.engine.schedule import Schedule
 
 
 def audited(interval, batches, window=1):

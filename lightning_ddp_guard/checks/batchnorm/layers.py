@@ -3,7 +3,7 @@
 from torch import nn
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
-from lightning_ddp_guard.compat.layers import BatchNorm
+from lightning_ddp_guard.taps.layers import BatchNorm
 
 
 def unsynced(model: nn.Module) -> dict[str, BatchNorm]:

@@ -1,122 +1,101 @@
 """Notes how many samples each BatchNorm layer sees."""
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.checks.batchnorm import layers, rules
-from lightning_ddp_guard.checks.batchnorm.rules import Layers, LossyBatchnormConversion, UnsyncedBatchnorm
+from lightning_ddp_guard.checks.batchnorm import layers
+from lightning_ddp_guard.checks.batchnorm.judges import LocalLayers, OwnForwards
+from lightning_ddp_guard.checks.batchnorm.rules import LossyBatchnormConversion, UnsyncedBatchnorm
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
-from lightning_ddp_guard.compat import ddp
-from lightning_ddp_guard.compat.layers import is_compiled
-from lightning_ddp_guard.compat.patches import Patches
-from lightning_ddp_guard.compat.process_group import Collective, tap_collectives
-from lightning_ddp_guard.runtime import batches
-from lightning_ddp_guard.runtime.check import BATCH, SETUP, Check, Judgement, Passed, Skipped
+from lightning_ddp_guard.core.events import Event, ModelWrapped, Point, WatchedBatchStarts
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps import batches, compiler
+from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
+from lightning_ddp_guard.taps.layers import BatchNorm
+
+BATCHES_FOR_THE_REPAIR = 4  # ranks may not have agreed on a layer in the first
 
 
-class LocalBatchNorm(Check):
-    rules = (UnsyncedBatchnorm, LossyBatchnormConversion)
+class LayerSynchronised(Event):
+    """By the repair, which leaves nothing to see on the layer."""
+
+    name: str
+
+
+class Conversion(Observer):
+    rules = (LossyBatchnormConversion,)
+
+    def observe(self, point: Point) -> Iterator[OwnForwards]:
+        if point is Point.SETUP and (trainer := self.job.trainer):
+            lossy = layers.with_own_forward(self.job.model)
+            names = [name for name in lossy if self.settings.considers(LossyBatchnormConversion, name)]
+            kind = type(lossy[names[0]]).__name__ if names else ""
+            yield OwnForwards(trainer.converts_batchnorm, len(names), names[:3], kind)
+
+
+class BatchNormInputs(Observer):
+    rules = (UnsyncedBatchnorm,)
     no_evidence = "no training batch was audited"
 
-    def attach(self) -> None:
-        self.settings = self.settings or BatchNormSettings()
-        self._layers = layers.unsynced(self.run.module)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._measured: set[str] = set()
+        self._synchronised: set[str] = set()
         self._samples: dict[str, int] = {}
         self._gathered_input = self._shuffled = False
-        self._batch: Any = None
+        self._first_batch = BATCHES_FOR_THE_REPAIR if self.settings.repairs(UnsyncedBatchnorm) else 1
+        self.listen(ModelWrapped, self._model_wrapped)
+        self.listen(WatchedBatchStarts, self._watch)
+        self.listen(LayerSynchronised, lambda layer: self._synchronised.add(layer.name))
 
-    def model_wrapped(self) -> None:
-        self._layers = layers.unsynced(self.run.module)
-        self._compiled = is_compiled(self.run.module)
+    def _model_wrapped(self, _: ModelWrapped) -> None:
+        self._layers, self._compiled = layers.unsynced(self.job.model), compiler.is_compiled(self.job.model)
 
-    def batch_starts(self, batch: Any) -> None:
-        self._batch = batch
-
-    def before_backward(self, loss: Tensor) -> None:
-        self._batch = None  # its memory must not outlive the step
-
-    def watch(self, patches: Patches) -> None:
-        """Each layer is measured once, when it is first in training mode: hooks can make a model recompile."""
-        run = self.run
-        if run.trainer.is_last_batch and run.position.batch > 0:
-            return  # it may be short
-        new = {name: layer for name, layer in self._layers.items() if layer.training and name not in self._measured}
-        if not new:
+    def _watch(self, watched: WatchedBatchStarts) -> None:
+        """Each layer is measured once, when it is first in training mode: a tap can make a model recompile."""
+        new = {id(layer): name for name, layer in self._layers.items() if layer.training and name not in self._measured}
+        if not new or self.in_short_batch or self.progress.count < self._first_batch:
             return
-        self._measured |= set(new)
+        self._measured.update(new.values())
         self._gathered_input = False
-        leaves = batches.leaves(self._batch).values()
-        inputs = {leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor) and _is_rows(leaf)}
-        tap_collectives(patches, run.shielded(self, partial(self._note_collective, inputs)))
-        for name, layer in new.items():
-            if self._compiled:
-                self._samples |= {name: min(run.batch_sizes)} if run.batch_sizes else {}
-            else:
-                patches.defer(layer.register_forward_pre_hook(partial(_note, self, name)).remove)
+        inputs = {leaf.nbytes for leaf in batches.leaves(watched.batch).values() if _is_rows(leaf)}
+        tap_collectives(self.batch_taps, partial(self._note_collective, inputs))
+        if not self._compiled:
+            self.batch_taps.before(BatchNorm, "__call__", partial(self._note_input, new), in_compiled_code=False)
+        elif self.progress.batch_sizes:
+            self._samples |= dict.fromkeys(new.values(), min(self.progress.batch_sizes))
 
     def _note_collective(self, inputs: set[int], call: Collective) -> None:
         """A shuffle gathers inputs, not keys: a part of the batch, maybe as bytes, or images made from it."""
         given = call.given
-        if call.operation == "all_gather" and not given.requires_grad and (given.nbytes in inputs or given.dim() > 2):
-            self._gathered_input = True
-            self._shuffled |= self._compiled  # whose layers are not hooked
+        if call.operation == "all_gather" and given is not None and not given.requires_grad:
+            self._gathered_input |= given.nbytes in inputs or given.dim() > 2
+            self._shuffled |= self._gathered_input and self._compiled  # whose layers are not seen
 
-    def note_input(self, name: str, layer: Any, args: tuple[Any, ...]) -> None:
-        if layer.training and args and isinstance(args[0], Tensor) and args[0].dim() > 1:
-            self._samples[name] = max(len(args[0]), self._samples.get(name, 0))
-            learns = torch.is_grad_enabled() and (
-                args[0].requires_grad or any(p.requires_grad for p in layer.parameters())
-            )
+    def _note_input(
+        self, names: dict[int, str], layer: BatchNorm, given: object = None, *_: object, **__: object
+    ) -> None:
+        name = names.get(id(layer))
+        if name is not None and layer.training and isinstance(given, Tensor) and given.dim() > 1:
+            self._samples[name] = max(len(given), self._samples.get(name, 0))
+            learns = torch.is_grad_enabled() and any(t.requires_grad for t in (given, *layer.parameters()))
             self._shuffled |= self._gathered_input and not learns
 
-    def observe(self, point: str) -> Layers | dict[str, Any] | None:
-        if point == SETUP:
-            lossy = layers.with_own_forward(self.run.module)
-            names = [name for name in lossy if self.considers(LossyBatchnormConversion, name)]
-            kind = type(lossy[names[0]]).__name__ if names else ""
-            return {
-                "converts": ddp.converts_batchnorm(self.run.trainer),
-                "names": names * (self.run.rank == 0),
-                "kind": kind,
-            }
-        if point != BATCH:
-            return None
-        samples = {name: size for name, size in self._samples.items() if self.considers(UnsyncedBatchnorm, name)}
+    def observe(self, point: Point) -> Iterator[LocalLayers]:
+        if point is not Point.BATCH or self.progress.count < self._first_batch:
+            return
+        local = (name for name in self._samples if name not in self._synchronised)
+        samples = {name: self._samples[name] for name in local if self.settings.considers(UnsyncedBatchnorm, name)}
         self._samples = {}
-        small = [name for name, size in samples.items() if size < self.settings.min_batch_size]
-        return Layers(
-            count=len(samples),
-            small=(small or list(samples))[:3],
-            small_count=len(small),
-            samples=min(samples.values(), default=0),
-            shuffled=self._shuffled,
-        )
-
-    def judge(self, point: str, records: list[Any]) -> Judgement:
-        if point == SETUP:
-            if not records[0]["converts"]:
-                yield Skipped(LossyBatchnormConversion, "torch's conversion is not in use")
-            elif records[0]["names"]:
-                yield rules.lossy_conversion(records[0]["names"], records[0]["kind"])
-            else:
-                yield Passed(LossyBatchnormConversion)
-        elif all(record["shuffled"] for record in records):
-            yield Passed(UnsyncedBatchnorm, "BatchNorm is shuffled across ranks, as in MoCo")
-        elif any(record["count"] for record in records):
-            on_cpu = self.run.trainer.strategy.root_device.type == "cpu"
-            yield rules.unsynced_batchnorm(records, self.settings, on_cpu)
-        else:
-            yield Passed(UnsyncedBatchnorm)
+        limit = (self.settings.own(BatchNormSettings) or BatchNormSettings()).min_batch_size
+        names = [name for name, size in samples.items() if size < limit] or list(samples)
+        fewest, on_cpu = min(samples.values(), default=0), self.job.device.type == "cpu"
+        yield LocalLayers(len(names), names[:3], fewest, self._shuffled, on_cpu)
 
 
-def _is_rows(tensor: Tensor) -> bool:
-    return tensor.dim() > 1 and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _note(check: LocalBatchNorm, name: str, layer: Any, args: tuple[Any, ...]) -> None:
-    if not torch.compiler.is_compiling():
-        check.run.shielded(check, check.note_input)(name, layer, args)
+def _is_rows(leaf: object) -> TypeGuard[Tensor]:
+    return isinstance(leaf, Tensor) and leaf.dim() > 1 and leaf.layout is torch.strided and not leaf.is_nested

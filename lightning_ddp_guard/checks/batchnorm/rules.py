@@ -1,4 +1,4 @@
-from typing import TypedDict
+from collections.abc import Sequence
 
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
 from lightning_ddp_guard.core import ranks
@@ -21,42 +21,34 @@ class UnsyncedBatchnorm(Rule, family=FAMILY, repairable=True):
     Fix: `Trainer(sync_batchnorm=True)` on GPUs. On CPUs, or with subclasses of BatchNorm, call
     `lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm(model)`.
 
-    The repair makes that conversion for the length of `fit`. Every rank must run every layer.
+    The repair synchronises the calls that all ranks make together in the training step, and leaves the layers
+    themselves as they are. A call on some ranks only, such as a preview, keeps its own statistics.
     """
 
 
-class LossyBatchnormConversion(Rule, family=FAMILY, repairable=True):
+class LossyBatchnormConversion(Rule, family=FAMILY, repairable=True, needs_trainer=True):
     """`sync_batchnorm=True` would drop a subclass's `forward`.
 
     An error, before the conversion. torch replaces every BatchNorm with a plain `SyncBatchNorm`, so what
     a subclass adds is lost: the activation of timm's `BatchNormAct2d`, a condition, a frozen mode.
 
     Fix: leave the flag off and call `lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm(model)`, which
-    keeps each class's `forward`. The repair does that in place of Lightning's conversion.
+    keeps each class's `forward`. The repair synchronises the layers as for `unsynced-batchnorm`, in place of
+    Lightning's conversion.
     """
 
 
-class Layers(TypedDict):
-    """The unsynchronised layers that ran in training mode."""
-
-    count: int
-    small: list[str]  # the first few under the limit, or else the first few of all
-    small_count: int
-    samples: int  # the fewest that one of them saw
-    shuffled: bool
-
-
-def unsynced_batchnorm(seen: list[Layers], settings: BatchNormSettings, on_cpu: bool) -> Finding:
-    worst = min((layers for layers in seen if layers["count"]), key=lambda layers: layers["samples"])
-    small = worst["samples"] < settings.min_batch_size
+def unsynced_batchnorm(
+    names: Sequence[str], count: int, fewest: int, samples: Sequence[int], settings: BatchNormSettings, on_cpu: bool
+) -> Finding:
+    small = fewest < settings.min_batch_size
     severity: Severity = "error" if settings.require else "warning" if small else "info"
-    count = worst["small_count"] or worst["count"]
     return UnsyncedBatchnorm.finding(
         severity,
-        worst["small"][0],
-        f"BatchNorm takes its statistics from {plural(worst['samples'], 'sample')} of one rank, in"
-        f" {plural(count, 'layer')}: {first_few(worst['small'])}{' and others' if count > 3 else ''}.",
-        ranks=ranks.evidence([plural(layers["samples"], "sample") for layers in seen]),
+        names[0],
+        f"BatchNorm takes its statistics from {plural(fewest, 'sample')} of one rank, in"
+        f" {plural(count, 'layer')}: {first_few(names, count=count)}.",
+        ranks=ranks.evidence([plural(size, "sample") for size in samples]),
         consequence="Statistics from so few samples are noisy, and the checkpoint keeps rank 0's alone."
         if small
         else "At this size that is commonly accepted.",
@@ -64,12 +56,12 @@ def unsynced_batchnorm(seen: list[Layers], settings: BatchNormSettings, on_cpu: 
     )
 
 
-def lossy_conversion(names: list[str], kind: str) -> Finding:
+def lossy_conversion(names: Sequence[str], count: int, kind: str) -> Finding:
     return LossyBatchnormConversion.finding(
         "error",
         names[0],
-        f"sync_batchnorm=True is about to replace {plural(len(names), 'layer')} with a forward of their own"
-        f" ({kind}) by plain SyncBatchNorm: {first_few(names)}.",
+        f"sync_batchnorm=True is about to replace {plural(count, 'layer')} with a forward of their own"
+        f" ({kind}) by plain SyncBatchNorm: {first_few(names, count=count)}.",
         consequence="Whatever that forward adds, such as an activation, silently disappears from the model.",
         fix=f"leave sync_batchnorm off and call {CONVERT}",
     )

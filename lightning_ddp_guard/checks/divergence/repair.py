@@ -1,114 +1,118 @@
-"""Averages the gradients that DDP's reducer does not hold."""
+"""Finds the trained tensors that DDP's reducer does not hold, and has their gradients averaged."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightning_ddp_guard.checks.divergence import tensors
-from lightning_ddp_guard.checks.divergence.rules import UnsyncedGradients
-from lightning_ddp_guard.compat import ddp
+from lightning_ddp_guard.checks.divergence import averaging
+from lightning_ddp_guard.checks.divergence.rules import DivergedWeights, UnsyncedGradients
+from lightning_ddp_guard.checks.divergence.tensors import Inventory, held_by
 from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.events import BackwardEnds, BatchStarts, ModelWrapped
+from lightning_ddp_guard.core.judge import Declined, Outcomes, Settings, judges
+from lightning_ddp_guard.core.record import Memo, Message, Record
+from lightning_ddp_guard.core.status import Wait
 from lightning_ddp_guard.core.text import first_few, plural
-from lightning_ddp_guard.runtime.check import Check, Judgement, Tell
+from lightning_ddp_guard.engine.repair import Repair
 
-BUCKET_BYTES = 32 << 20
+_NOT_EVERYWHERE = "the ranks do not all train the same tensors outside DDP's reducer"
 
 
-class GradientRepair(Check):
+class OutsideTensors(Record):
+    shapes: Mapping[str, Sequence[int]]
+
+
+class AverageThem(Message):
+    pass
+
+
+@judges(OutsideTensors)
+def judge_outside_tensors(records: Sequence[OutsideTensors], settings: Settings) -> Outcomes:
+    if not ranks.agree(list(record.shapes.items()) for record in records):
+        yield Declined(UnsyncedGradients, _NOT_EVERYWHERE)
+    else:
+        yield AverageThem()
+
+
+class GradientRepair(Repair):
     rules = (UnsyncedGradients,)
-    is_repair = True
     needs_replicas = True
 
-    def attach(self) -> None:
-        self._inventory = tensors.Inventory(self.run.trainer)
-        self._decided: dict[int, tuple[Tensor, bool]] = {}  # whether the ranks agreed to average it
+    def apply(self) -> None:
+        self._inventory = Inventory(self.job, self.taps)
+        self._decided: dict[int, Tensor] = {}
+        self._averaged: dict[int, Tensor] = {}  # by all ranks' agreement
+        self._of_the_loop: set[int] = set()  # the tensors of the job's own optimizers
+        self._looked_at = 0  # the latest batch in whose backward pass new tensors were looked for
         self._agreed = False
+        self.listen(ModelWrapped, self._model_wrapped)
 
-    def model_wrapped(self) -> None:
-        self._local_sgd = ddp.uses_local_sgd(self.run.trainer)
-        hook = torch.compiler.disable(self.run.shielded(self, self._before_any_step))
-        self.run.patches.defer(register_optimizer_step_pre_hook(hook).remove)
-
-    def batch_starts(self, batch: Any) -> None:
-        self._outside(self.run.trainer.optimizers)  # new tensors are aligned before their first forward
-
-    def after_backward(self) -> None:
-        if ddp.backward_syncs(self.run.trainer):
-            _average(self._outside(self.run.trainer.optimizers))
-
-    def _before_any_step(self, optimizer: Any, *_: Any) -> None:
-        # By tensor, because a sharded optimizer steps an inner one that the Trainer does not list.
-        trainers = {id(tensor) for _, tensor in tensors.optimized(self.run.trainer.optimizers)}
-        if not any(id(tensor) in trainers for _, tensor in tensors.optimized([optimizer])):
-            _average(self._outside([optimizer]))
-
-    def _outside(self, optimizers: list[Any]) -> list[Tensor]:
-        found: dict[int, Tensor] = {}
-        for optimizer in [] if self._local_sgd else optimizers:
-            held = (tensor for group in optimizer.param_groups for tensor in group["params"])
-            outside = [t for t in held if t.requires_grad and self._inventory.origin(t) != "reducer"]
-            if new := [tensor for tensor in outside if id(tensor) not in self._decided]:
-                self._adopt(optimizer, new)
-            found |= {id(t): t for t in outside if self._decided.get(id(t), (t, False))[1]}
-        return list(found.values())
-
-    def _adopt(self, optimizer: Any, new: list[Tensor]) -> None:
-        fresh = set(map(id, new))
-        named = {name: t for name, t in self._inventory.stepped_by(optimizer).items() if id(t) in fresh}
-        if optimizer in self.run.trainer.optimizers:
-            self._decided |= {id(tensor): (tensor, False) for tensor in new}
-        if not named:
+    def _model_wrapped(self, _: ModelWrapped) -> None:
+        if self.job.uses_local_sgd:
+            self.decline(UnsyncedGradients, "ranks differ by design under local SGD")
             return
-        # A collective is safe only if every rank trains these.
+        self.listen(BatchStarts, lambda _: self._adopt_from_the_loop())  # new tensors are aligned before their forward
+        self.listen(BackwardEnds, self._backward_ends, self.collective_taps)
+        self.collective_taps.hook(register_optimizer_step_pre_hook, self._before_any_step)
+
+    def _adopt_from_the_loop(self) -> None:
+        self._of_the_loop = {id(tensor) for optimizer in self.job.optimizers for tensor in held_by(optimizer)}
+        for optimizer in self.job.optimizers:
+            self._adopt(optimizer, Wait.AS_THE_JOB_WOULD)
+
+    def _backward_ends(self, backward: BackwardEnds) -> None:
+        if backward.synced:
+            if self._looked_at != self.progress.count:
+                self._looked_at = self.progress.count
+                self.taps.contain(self._adopt_from_the_loop)()
+            self._average([tensor for key, tensor in self._averaged.items() if key in self._of_the_loop])
+
+    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
+        # By tensor, because a sharded optimizer steps an inner one that the job does not list.
+        held = held_by(optimizer)
+        if self._of_the_loop.isdisjoint(map(id, held)):
+            self.taps.contain(self._adopt)(optimizer, Wait.WHILE_THEY_WORK)
+            self._average([tensor for tensor in held if id(tensor) in self._averaged])
+
+    def _adopt(self, optimizer: Optimizer, wait: Wait) -> None:
+        outside = (t for t in held_by(optimizer) if t.requires_grad and self._inventory.origin(t) != "reducer")
+        if not (new := {id(tensor): tensor for tensor in outside if id(tensor) not in self._decided}):
+            return
+        self._inventory.forget_names()
+        named = {name: tensor for name, tensor in self._inventory.stepped_by(optimizer).items() if id(tensor) in new}
+        # A tensor with no name may be made anew each step, and must not be kept.
+        self._decided |= {key: t for key, t in new.items() if key in self._of_the_loop} | {
+            id(t): t for t in named.values()
+        }
+        if wanted := {name: tensor for name, tensor in named.items() if self._is_wanted(name)}:
+            self._agree_on(wanted, wait)
+
+    def _is_wanted(self, name: str) -> bool:
+        """A tensor whose divergence is ignored by name is meant to differ."""
+        ignores = self.settings.options.ignores
+        local = ignores(DivergedWeights.id, name) and not ignores(DivergedWeights.id)
+        return self.settings.repairs(UnsyncedGradients, name) and not local
+
+    def _agree_on(self, named: Mapping[str, Tensor], wait: Wait) -> None:
+        """A collective is safe only if every rank trains these."""
         self._agreed = False
-        self.run.meet(self, "outside-tensors", [[name, list(t.shape)] for name, t in named.items()])
-        self._decided |= {id(tensor): (tensor, self._agreed) for tensor in named.values()}
-        for tensor in named.values() if self._agreed else ():
-            dist.broadcast(shared := tensor.detach().contiguous(), src=0)
-            tensor.data.copy_(shared)
-
-    def judge(self, point: str, records: list[Any]) -> Judgement:
-        if ranks.agree(records):
-            names = [name for name, _ in records[0]]
-            yield Tell(True)
-            yield UnsyncedGradients.repair(
-                names[0],
-                f"The gradients of {plural(len(names), 'tensor')} outside DDP's reducer are now averaged over"
-                f" the ranks, starting from rank 0's values: {first_few(names)}.",
-                fix="make them parameters that require gradients when fit starts",
+        if not self.meet("outside-tensors", OutsideTensors({n: list(t.shape) for n, t in named.items()}), wait=wait):
+            self.decline(UnsyncedGradients, _NOT_EVERYWHERE)
+        elif self._agreed and self.vote(0, list) is not None:
+            self._averaged |= {id(tensor): tensor for tensor in named.values()}
+            averaging.take_rank_zeros(named.values())
+            message = (
+                f"The gradients of {plural(len(named), 'tensor')} outside DDP's reducer are now averaged over"
+                f" the ranks, starting from rank 0's values: {first_few(list(named))}."
             )
+            fix = "make them parameters that require gradients when fit starts"
+            self.announce(UnsyncedGradients.repair(next(iter(named)), message, fix=fix))
 
-    def hear(self, message: bool) -> None:
-        self._agreed = message
+    def hear(self, message: Message | Memo) -> None:
+        self._agreed = isinstance(message, AverageThem)
 
-
-@torch.no_grad()
-def _average(parameters: list[Tensor]) -> None:
-    if not parameters:
-        return
-    # A rank that did not use a tensor gives zeros, in the layout that the others use.
-    layouts = [0 if p.grad is None else 1 + (p.grad.sparse_dim() if p.grad.is_sparse else 0) for p in parameters]
-    agreed = torch.tensor(layouts, device=parameters[0].device)
-    dist.all_reduce(agreed, dist.ReduceOp.MAX)
-    bucket: list[tuple[Tensor, int]] = []
-    size = 0
-    for parameter, layout in zip(parameters, agreed.tolist()):
-        if bucket and (size > BUCKET_BYTES or parameter.dtype != bucket[0][0].dtype):
-            _average_bucket(bucket)
-            bucket, size = [], 0
-        if layout:
-            bucket.append((parameter, layout - 1))
-            size += parameter.nbytes
-    if bucket:
-        _average_bucket(bucket)
-
-
-def _average_bucket(bucket: list[tuple[Tensor, int]]) -> None:
-    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).flatten() for p, _ in bucket])
-    dist.all_reduce(flat.div_(dist.get_world_size()))
-    for (parameter, sparse_dim), part in zip(bucket, flat.split([p.numel() for p, _ in bucket])):
-        mean = torch.empty_like(parameter).copy_(part.view(parameter.shape))
-        parameter.grad = mean.to_sparse(sparse_dim) if sparse_dim else mean
+    def _average(self, tensors: Sequence[Tensor]) -> None:
+        if tensors and (layouts := self.vote(len(tensors), lambda: averaging.layouts(tensors))) is not None:
+            averaging.average_gradients(tensors, layouts)

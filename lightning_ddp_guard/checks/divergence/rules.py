@@ -1,5 +1,4 @@
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding, Severity
@@ -17,7 +16,8 @@ class DivergedWeights(Rule, family=FAMILY):
     gradients averaged with other models, and the checkpoint holds rank 0's alone.
 
     Weights are compared at every audit, before every checkpoint, and before a later `fit`, `validate` or
-    `test` copies rank 0's over the evidence. That last case is a note when rank 0 alone loaded new weights.
+    `test` copies rank 0's over the evidence. That last case is a note when rank 0's own were set in
+    between, as for a new head or a loaded checkpoint.
     The finding names the tensors, the odd ranks by majority, the size of the gap, and the last step known
     equal. Tensors that DDP is told to ignore, and local SGD, are left out.
 
@@ -40,7 +40,7 @@ class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
 
     The repair copies rank 0's values of such tensors once, and averages their gradients after each synced
     backward pass, so before clipping; a callback's own optimizer gets them averaged just before its step.
-    It leaves a plain `loss.backward()` alone.
+    It leaves alone a plain `loss.backward()`, and tensors that `ignore` names under this rule or `diverged-weights`.
     """
 
 
@@ -64,30 +64,15 @@ class MismatchedConfig(Rule, family=FAMILY):
     that shapes the loop. DDP pairs tensors by position, so two of one shape in another order are silently
     exchanged. A warning for numeric hyperparameters and library versions. A note for paths, seeds, rank ids
     and other text. Text is compared by digest and never shown, nor is a number whose name looks like a secret.
+    Floats that differ by a few units in the last place are equal.
 
     Fix: build the model and the Trainer from one config on every rank. Sort whatever comes from a `set` or
     a directory listing, and draw a trial's hyperparameters once, before the ranks start.
     """
 
 
-def differing(tables: Mapping[int, Mapping[str, Any]]) -> list[str]:
-    """The names whose values differ, of those that every table gives a value for."""
-    first, *others = tables.values()
-    return [
-        name
-        for name, value in first.items()
-        if all(table.get(name) is not None for table in (first, *others))
-        and any(table[name] != value for table in others)
-    ]
-
-
-def spread(values: Mapping[int, Any], digests: Sequence[str]) -> list[Any]:
-    """Values from one rank of each kind, given to every rank of that kind."""
-    known = {digests[rank]: value for rank, value in values.items()}
-    return [known.get(digest, "something else") for digest in digests]
-
-
-def diverged_weights(names: list[str], digests: Sequence[str], gap: str, equal_at: str) -> Finding:
+def diverged_weights(names: Sequence[str], count: int, digests: Sequence[str], details: str) -> Finding:
+    """`names` are the first of the `count` tensors that differ."""
     odd = ranks.odd_ranks(digests)
     if len(odd) == len(digests):
         where, lines = (
@@ -101,7 +86,7 @@ def diverged_weights(names: list[str], digests: Sequence[str], gap: str, equal_a
     return DivergedWeights.finding(
         "error",
         names[0],
-        f"Weights differ {where}, in {plural(len(names), 'tensor')}: {first_few(names)}. {gap} {equal_at}",
+        f"Weights differ {where}, in {plural(count, 'tensor')}: {first_few(names, count=count)}. {details.strip()}",
         ranks=ranks.evidence(lines),
         consequence="The ranks now train different models, and a checkpoint would hold rank 0's alone.",
         fix="find what writes to these from rank-local data or on some ranks only; give it the same input"

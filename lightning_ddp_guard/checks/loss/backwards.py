@@ -1,91 +1,86 @@
-"""Whether every rank's backward passes take part in the same all-reduces."""
+"""Whether a rank's backward passes reach the model, and how many it makes for a step."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
 
 from torch import Tensor
 
-from lightning_ddp_guard.checks.loss import rules
+from lightning_ddp_guard.checks.loss.judges import (
+    DISCONNECTED,
+    PassesOfAStep,
+    SameConnection,
+    judge_lone_disconnection,
+)
 from lightning_ddp_guard.checks.loss.rules import DisconnectedLoss, UnevenAccumulation
-from lightning_ddp_guard.compat import autograd, ddp
-from lightning_ddp_guard.core import ranks
-from lightning_ddp_guard.runtime.check import BATCH, Alarm, Check, Judgement, Passed
-from lightning_ddp_guard.runtime.pulse import Pulse
+from lightning_ddp_guard.core.events import BackwardStarts, OptimizerSteps, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.status import Wait
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps import autograd
+from lightning_ddp_guard.taps.tap import Taps
 
-DISCONNECTED = "disconnected"
 NODES_TO_LOOK_AT = 16  # a graph with more is taken to be the model's
 
 
-class ConnectedLoss(Check):
-    """A rank with such a loss waits in a round. That completes if all have one; else the pulses tell."""
+class LossConnection(Observer):
+    """A rank whose loss is cut off waits in a round. That completes if all have such a loss; else the statuses tell."""
 
     rules = (DisconnectedLoss,)
     no_evidence = "no backward pass was audited"
     needs_replicas = True
+    status_judges = (judge_lone_disconnection,)
 
-    def attach(self) -> None:
-        self._parameters = {id(parameter): parameter for parameter in self.run.module.parameters()}
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._parameters: set[int] = set()
         self._connected: set[tuple[type, ...]] = set()  # the tops of graphs that were followed to the model
+        self.listen(BackwardStarts, self._backward_starts)
 
-    def before_backward(self, loss: Tensor) -> None:
-        top = autograd.top_of(loss.grad_fn)
-        if (top and top in self._connected) or not loss.requires_grad:
+    def _backward_starts(self, event: BackwardStarts) -> None:
+        top = autograd.top_of(event.loss.grad_fn)
+        if (top and top in self._connected) or not event.loss.requires_grad:
             return
-        if self._reaches_model(loss):
+        if not (reaches := self._reaches_model(event.loss)):  # parameters may have been made or replaced
+            self._parameters = set(map(id, self.job.model.parameters()))
+        if reaches or self._reaches_model(event.loss):
             # A graph that ends within its top is as short as a fresh zero's, and cheap to follow each time.
             self._connected.add(top if len(top) == autograd.TOP else ())
-        elif ddp.backward_syncs(self.run.trainer):
-            self.run.meet(self, DISCONNECTED, True)
+        elif event.synced:
+            self.meet(DISCONNECTED, SameConnection(), wait=Wait.AS_THE_JOB_WOULD)
 
     def _reaches_model(self, loss: Tensor) -> bool:
         if loss.grad_fn is None:
             return id(loss) in self._parameters
-        count = 0
-        for count, node in enumerate(autograd.nodes(loss.grad_fn, NODES_TO_LOOK_AT), 1):  # noqa: B007
-            if id(getattr(node, "variable", None)) in self._parameters or autograd.is_opaque(node):
-                return True
-        return count == NODES_TO_LOOK_AT
+        nodes = list(autograd.nodes(loss.grad_fn, NODES_TO_LOOK_AT))
+        return len(nodes) == NODES_TO_LOOK_AT or any(
+            id(getattr(node, "variable", None)) in self._parameters or autograd.is_opaque(node) for node in nodes
+        )
 
-    def observe(self, point: str) -> bool | None:
-        return (point == BATCH and bool(self._connected)) or None
-
-    def judge(self, point: str, records: list[bool]) -> Judgement:
-        yield Passed(DisconnectedLoss)
-
-    def triage(self, pulses: dict[int, Pulse]) -> Iterable[Alarm]:
-        cut = [rank for rank, pulse in pulses.items() if pulse.get("round", "").startswith(DISCONNECTED)]
-        if not cut:
-            return []
-        count, passes = pulses[cut[0]]["backwards"]
-        # The pulse of a round that has just completed can be stale; one that has stood still is not.
-        settled = pulses[cut[0]].get("idle", 0) > 0 and not pulses[cut[0]].get("silent")
-        ahead = [
-            rank
-            for rank, pulse in pulses.items()
-            if settled and pulse.get("idle", 0) > 0 and tuple(pulse["backwards"]) > (count, passes)
-        ]
-        lines = dict.fromkeys(ahead, "waits in the all-reduce") | dict.fromkeys(cut, "its loss reaches no parameter")
-        return [Alarm(rules.disconnected_loss(lines, cut, pulses[cut[0]]["batch"]))] if ahead else []
+    def observe(self, point: Point) -> Iterator[SameConnection]:
+        if point is Point.BATCH and self._connected:
+            yield SameConnection()
 
 
-class EvenBackwards(Check):
+class BackwardPasses(Observer):
     rules = (UnevenAccumulation,)
     no_evidence = "no optimizer step was audited"
 
-    def attach(self) -> None:
-        self._passes = 0
-        self._at_step: int | None = None
-        if self.run.module.automatic_optimization:  # then passes do not pile up from batch to batch
-            self.sparse = ("before_backward", "before_step")
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._passes = self._at_step = 0
+        if self.job.automatic_optimization:  # then passes do not pile up from batch to batch
+            self.listen(WatchedBatchStarts, lambda _: self._count_until(self.batch_taps))
+        else:
+            self._count_until(self.taps)
 
-    def before_backward(self, loss: Tensor) -> None:
+    def _count_until(self, taps: Taps) -> None:
+        self.listen(BackwardStarts, self._backward_starts, taps)
+        self.listen(OptimizerSteps, self._optimizer_steps, taps)
+
+    def _backward_starts(self, _: BackwardStarts) -> None:
         self._passes += 1
 
-    def before_step(self, optimizer: Any) -> None:
+    def _optimizer_steps(self, _: OptimizerSteps) -> None:
         self._at_step, self._passes = self._passes or self._at_step, 0
 
-    def observe(self, point: str) -> int | None:
-        return self._at_step if point == BATCH else None
-
-    def judge(self, point: str, records: list[int]) -> Judgement:
-        yield Passed(UnevenAccumulation) if ranks.agree(records) else rules.uneven_accumulation(records)
+    def observe(self, point: Point) -> Iterator[PassesOfAStep]:
+        if point is Point.BATCH and self._at_step:
+            yield PassesOfAStep(self._at_step)

@@ -1,75 +1,66 @@
 """Keeps each loss on its device, and reads them all at the next audit."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.checks.loss import rules
+from lightning_ddp_guard.checks.loss.judges import Losses, Moment
 from lightning_ddp_guard.checks.loss.rules import NonFiniteLoss
-from lightning_ddp_guard.compat import loops
-from lightning_ddp_guard.core.finding import Severity
-from lightning_ddp_guard.runtime.check import SETUP, Ask, Check, Judgement, Passed
+from lightning_ddp_guard.core.events import BackwardStarts, Point
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps.memory import local_shard
 
-FOLD_AFTER = 256
+JOIN_AFTER = 256
+MAX_UNREAD = 1 << 16
 PERSISTENT = 8  # bad losses in a row, under a scaler
-_NEVER = torch.iinfo(torch.int64).max
-_BATCH_BITS = 26
 
 
-class FiniteLoss(Check):
+class LossValues(Observer):
     rules = (NonFiniteLoss,)
     no_evidence = "no backward pass was audited"
 
-    def attach(self) -> None:
-        self._automatic = self.run.module.automatic_optimization
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._automatic = self.job.automatic_optimization
         self._losses: list[Tensor] = []
-        self._places: list[int] = []  # step and batch, in one number that orders them
-        self._folded: Tensor | None = None  # the first bad place, and the numbers of bad and of all losses
-        self._origin: tuple[list[Any], int] | None = None  # on rank 0
+        self._joined: list[Tensor] = []  # each scalar would hold a whole block of the device's allocator
+        self._moments: list[tuple[int, int, int]] = []
+        self._began: Moment | None = None
+        self.listen(BackwardStarts, self._backward_starts)
 
-    def before_backward(self, loss: Tensor) -> None:
-        # Under automatic optimization the tensor is Lightning's own, and keeping it costs no kernel.
-        self._losses.append(loss.detach() if self._automatic else loss.detach().sum())
-        self._places.append(self.run.trainer.global_step << _BATCH_BITS | self.run.position.batch % (1 << _BATCH_BITS))
-        if len(self._losses) == FOLD_AFTER:
-            self._fold()
+    def _backward_starts(self, event: BackwardStarts) -> None:
+        if len(self._moments) < MAX_UNREAD:
+            loss = local_shard(event.loss).detach()
+            # Under automatic optimization the tensor is the loop's own, and keeping it costs no kernel.
+            self._losses.append(loss if self._automatic else loss.sum())
+            self._moments.append((self.job.step, self.progress.training.epoch, self.progress.batch))
+        if len(self._losses) >= JOIN_AFTER:
+            self._join()
 
-    def _fold(self) -> None:
-        bad = ~torch.stack([loss.to(self._losses[0].device).reshape(()) for loss in self._losses]).isfinite()
-        places = torch.tensor(self._places).to(bad.device, non_blocking=True)
-        folded = torch.stack([places.masked_fill(~bad, _NEVER).min(), bad.sum(), (bad | ~bad).sum()])
-        if self._folded is not None:
-            folded = torch.cat([torch.minimum(folded[:1], self._folded[:1]), folded[1:] + self._folded[1:]])
-        self._losses, self._places, self._folded = [], [], folded
+    def _join(self) -> None:
+        device = self._losses[0].device
+        self._joined.append(torch.cat([loss.to(device).view(-1) for loss in self._losses]))
+        self._losses = []
 
-    def observe(self, point: str) -> dict[str, Any] | None:
+    def observe(self, point: Point) -> Iterator[Losses]:
         if self._losses:
-            self._fold()
-        if point == SETUP or self._folded is None:
-            return None
-        (first, bad, total), self._folded = self._folded.tolist(), None
-        return {
-            "first": divmod(first, 1 << _BATCH_BITS) if bad else None,
-            "persistent": bad == total >= PERSISTENT,
-        }
-
-    def answer(self, question: None) -> bool:
-        """Whether the weights are spoilt. Frozen ones may be infinite on purpose, as masks are."""
-        trained = [p.detach() for p in self.run.module.parameters() if p.requires_grad and not p.is_sparse]
-        return not all(bool(parameter.isfinite().all()) for parameter in trained)
-
-    def judge(self, point: str, records: list[dict[str, Any]]) -> Judgement:
-        firsts = [record["first"] for record in records]
-        if not any(firsts):
-            yield Passed(NonFiniteLoss)
+            self._join()
+        if not self._joined:
             return
-        severity: Severity = "warning"
-        if any((yield Ask(None))):
-            severity = "error"
-        elif loops.loss_scaler(self.run.trainer) and not any(record["persistent"] for record in records):
-            severity = "info"
-        self._origin = self._origin or (firsts, self.run.trainer.current_epoch)
-        yield rules.non_finite_loss(severity, *self._origin)
-        if severity == "info":
-            self._origin = None
+        finite = torch.cat([losses.cpu() for losses in self._joined]).isfinite().tolist()
+        if all(finite):
+            record = Losses(False, self._began)
+        else:
+            skipped = self.job.scaler is not None and (any(finite) or len(finite) < PERSISTENT)
+            began = self._began or Moment(*self._moments[finite.index(False)])
+            record = Losses(True, began, self._weights_are_spoilt(), skipped)
+            self._began = None if skipped else began
+        self._joined, self._moments = [], []
+        yield record
+
+    def _weights_are_spoilt(self) -> bool:
+        """Frozen ones may be infinite on purpose, as masks are."""
+        trained = (local_shard(p).detach() for p in self.job.model.parameters() if p.requires_grad and not p.is_sparse)
+        real = (torch.view_as_real(p) if p.is_complex() else p for p in trained if p.numel())
+        return not all(bool(torch.stack(p.aminmax()).isfinite().all()) for p in real)

@@ -80,12 +80,6 @@ def gather_without_gradient(operation: str, line: str) -> Finding:
     )
 
 
-def spread(values: Sequence[float]) -> float:
-    """For two values, their difference over their mean. It does not grow with the number of values."""
-    mean = sum(values) / len(values)
-    return 2 * sum(abs(value - mean) for value in values) / len(values) / abs(mean) if mean else 0.0
-
-
 def uneven_loss_weight(severity: Severity, gap: float, counts: Sequence[Sequence[float]], manual: bool) -> Finding:
     across = "Ranks" if not ranks.agree(counts) else "Micro-batches"
     window = "; under accumulation, give it the mean count of the window" if len(counts[0]) > 1 else ""
@@ -125,9 +119,10 @@ def disconnected_loss(lines: Mapping[int, str], cut: Sequence[int], batch: int) 
     )
 
 
-def non_finite_loss(severity: Severity, firsts: Sequence[Sequence[int] | None], epoch: int) -> Finding:
-    step, batch = min(tuple(first) for first in firsts if first)
-    origin = [rank for rank, first in enumerate(firsts) if first and tuple(first) == (step, batch)]
+def non_finite_loss(severity: Severity, firsts: Sequence[tuple[int, int, int] | None]) -> Finding:
+    """`firsts` holds the step, epoch and batch at which it began on each rank."""
+    step, epoch, batch = earliest = min(first for first in firsts if first)
+    origin = [rank for rank, first in enumerate(firsts) if first == earliest]
     harm = {
         "error": "The weights now hold it, and nothing more will be learnt.",
         "warning": "The weights are still finite.",

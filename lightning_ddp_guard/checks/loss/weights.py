@@ -1,132 +1,128 @@
 """Reads from the loss's graph how many targets it averages over, and what one of them weighs."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, cast
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from lightning_ddp_guard.checks.loss import rules
+from lightning_ddp_guard.checks.loss.judges import LossTerms, Term, WeightGaps
 from lightning_ddp_guard.checks.loss.rules import UnevenLossWeight
-from lightning_ddp_guard.compat import autograd
-from lightning_ddp_guard.runtime.check import BATCH, FIT_END, Check, Judgement, Passed
+from lightning_ddp_guard.core.events import BackwardStarts, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.record import Memo, Message
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps import autograd
+from lightning_ddp_guard.taps.memory import local_shard
 
-WARNING_GAP = 0.25
-STEPS_BEFORE_WARNING = 3
 MAX_TERMS = 8
-_MAX_DEPTH = 64
+_MAX_NODES = 256
 _MEAN = 1  # torch's code for reduction="mean"
-_PASSES_THROUGH = {
-    "Clone",
-    "ToCopy",
-    "Neg",
-    "View",
-    "UnsafeView",
-    "Squeeze",
-    "Unsqueeze",
-    "Alias",
-    "Add",
-    "Sub",
-}
-_ELEMENTWISE_LOSSES = {
-    "MseLoss",
-    "SmoothL1Loss",
-    "HuberLoss",
-    "BinaryCrossEntropy",
-    "BinaryCrossEntropyWithLogits",
-}
+_PASSES_THROUGH = {"Clone", "ToCopy", "Neg", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Alias", "Add", "Sub"}
+_ELEMENTWISE_LOSSES = {"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
+Edge = tuple[Node | None, int]
 
 
-class Term(NamedTuple):
-    targets: float
-    weight: float  # of one target in the loss
+class Scale(NamedTuple):
+    weight: float = 1.0  # of a node's value in the loss
+    divisor: float = 1.0  # the nearest one above it, which for a sum is its count of targets
 
 
-def terms(node: Any, output: int = 0, weight: float = 1.0, divisor: float = 1.0, depth: int = 0) -> Iterator[Term]:
-    """Follow the scalar arithmetic at the top of a loss down to its reductions."""
-    if node is None or depth > _MAX_DEPTH:
-        return
-    kind, edges = autograd.kind(node), list(node.next_functions)
-    onward: list[tuple[Any, float, float]] = []
-    if autograd.is_ddp_output(node):
-        onward = [(edges[min(output, len(edges) - 1)], weight, divisor)]
-    elif kind in _PASSES_THROUGH:
-        onward = [(edge, weight, divisor) for edge in edges]
-    elif kind == "Mul":
-        factors = [_number(autograd.saved(node, name)) for name, (child, _) in zip(("other", "self"), edges) if child]
-        onward = [(edge, weight * f, divisor) for edge, f in zip([e for e in edges if e[0]], factors) if f]
-    elif kind == "Div":
-        if not any(child for child, _ in edges[1:]) and (by := _number(autograd.saved(node, "other"))):
-            onward = [(edges[0], weight / by, by)]
-    elif kind in ("Mean", "Sum"):
-        size = math.prod(autograd.saved(node, "self_sym_sizes") or ())
-        count = size if kind == "Mean" else 1
-        if size == 1 or autograd.kind(edges[0][0]) == "Stack":
-            inner = edges if size == 1 else edges[0][0].next_functions
-            onward = [(edge, weight / count, divisor) for edge in inner]
-        elif size:
-            yield Term(size if kind == "Mean" else divisor, weight / count)
-    elif kind.startswith("NllLoss") or kind in _ELEMENTWISE_LOSSES:
-        if autograd.saved(node, "reduction") != _MEAN:
-            yield Term(divisor, weight)
-        elif kind in _ELEMENTWISE_LOSSES and (target := autograd.saved(node, "target")) is not None:
-            yield Term(target.numel(), weight / max(target.numel(), 1))
-        elif total := _number(autograd.saved(node, "total_weight")):
-            # Class weights may happen to be whole; the fraction marks them as no count.
-            yield Term(total + 0.5 * (autograd.saved(node, "weight") is not None and total % 1 == 0), weight / total)
-    for (child, number), its_weight, its_divisor in onward:
-        yield from terms(child, number, its_weight, its_divisor, depth + 1)
-
-
-def _number(value: Any) -> float | None:
-    if isinstance(value, Tensor):
-        value = value.item() if value.numel() == 1 else None
-    return abs(float(value)) if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-class EvenLossWeight(Check):
+class LossWeights(Observer):
     rules = (UnevenLossWeight,)
     no_evidence = "no mean or sum was found at the top of the loss"
-    sparse = ("before_backward",)
 
-    def attach(self) -> None:
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._passes: list[list[Term]] = []
-        self._gaps: list[float] = []  # on rank 0, of the latest audited steps
-        self._worst: tuple[list[list[float]], bool] = ([], True)
+        self._past = WeightGaps()
+        self._manual = not self.job.automatic_optimization
+        self.listen(WatchedBatchStarts, lambda _: self.listen(BackwardStarts, self._read_loss, self.batch_taps))
 
-    def before_backward(self, loss: Tensor) -> None:
-        run = self.run
-        short = run.trainer.is_last_batch and run.position.batch > 0
+    def _read_loss(self, event: BackwardStarts) -> None:
         # Manual optimization's passes may be of different losses, so only the first is compared.
-        if not short and (run.module.automatic_optimization or not self._passes):
-            found = terms(loss.grad_fn, loss.output_nr)
-            self._passes.append([term for term, _ in zip(found, range(MAX_TERMS))])
+        if not self.in_short_batch and not (self._manual and self._passes):
+            self._passes.append(list(islice(terms(event.loss), MAX_TERMS)))
 
-    def observe(self, point: str) -> list[list[Term]] | None:
-        if point == BATCH:
+    def observe(self, point: Point) -> Iterator[LossTerms]:
+        if point is Point.BATCH:
             passes = self._passes
             # The first batch is audited in the middle of its window, which is compared whole later.
-            self._passes = passes[:] if self.run.count == 1 and self.run.trainer.accumulate_grad_batches > 1 else []
-            return passes if passes and all(passes) else None
-        return [] if point == FIT_END else None
+            self._passes = passes[:] if self.progress.count == 1 and self.job.limits.accumulation > 1 else []
+            if passes and all(passes):
+                yield LossTerms(passes, self._manual, self._past)
+        elif point is Point.FIT_END:
+            yield LossTerms([], self._manual, self._past)
 
-    def judge(self, point: str, records: list[list[list[Any]]]) -> Judgement:
-        if point == BATCH and len({len(found) for passes in records for found in passes}) == 1:
-            columns = list(zip(*(found for passes in records for found in passes)))
-            gaps = [
-                min(rules.spread([t[0] for t in column]), rules.spread([t[1] for t in column])) for column in columns
-            ]
-            widest = gaps.index(max(gaps))
-            self._gaps = [*self._gaps[-31:], gaps[widest]]
-            if gaps[widest] > 1e-4:
-                counts = [[found[widest][0] for found in passes] for passes in records]
-                self._worst = counts, all(abs(c - round(c)) < 0.01 for own in counts for c in own)
-        if not self._gaps:
+    def hear(self, message: Message | Memo) -> None:
+        if isinstance(message, WeightGaps):
+            self._past = message
+
+
+def terms(loss: Tensor) -> Iterator[Term]:
+    """Follow the scalar arithmetic at the top of a loss down to its reductions."""
+    todo: list[tuple[Edge, Scale]] = [((loss.grad_fn, loss.output_nr), Scale())]
+    for _ in range(_MAX_NODES):
+        if not todo:
             return
-        gap, (counts, whole) = sum(self._gaps) / len(self._gaps), self._worst
-        if not counts or gap < 1e-4:
-            yield Passed(UnevenLossWeight)
-        elif gap < WARNING_GAP or not whole:
-            yield rules.uneven_loss_weight("info", gap, counts, not self.run.module.automatic_optimization)
-        elif len(self._gaps) >= STEPS_BEFORE_WARNING or point == FIT_END:
-            yield rules.uneven_loss_weight("warning", gap, counts, not self.run.module.automatic_optimization)
+        (node, output), scale = todo.pop()
+        if node is None:
+            continue
+        if onward := _onward(node, output, scale):
+            todo += reversed(onward)
+        elif term := _reduction(node, scale):
+            yield term
+
+
+def _onward(node: Node, output: int, scale: Scale) -> list[tuple[Edge, Scale]]:
+    kind, edges = autograd.kind(node), list(node.next_functions)
+    if autograd.is_ddp_output(node):
+        return [(edges[min(output, len(edges) - 1)], scale)]
+    if kind in _PASSES_THROUGH:
+        return [(edge, scale) for edge in edges]
+    if kind == "Mul":
+        factors = [(edge, _saved_number(node, name)) for name, edge in zip(("other", "self"), edges) if edge[0]]
+        return [(edge, Scale(scale.weight * factor, scale.divisor)) for edge, factor in factors if factor]
+    if kind == "Div":
+        by = 0 if any(child for child, _ in edges[1:]) else _saved_number(node, "other")
+        return [(edges[0], Scale(scale.weight / by, by))] if by else []
+    return _over_scalars(node, scale) if kind in ("Mean", "Sum") else []
+
+
+def _over_scalars(node: Node, scale: Scale) -> list[tuple[Edge, Scale]]:
+    """A mean or sum of one value, or of stacked losses, reduces no targets."""
+    size, edges = _input_size(node), node.next_functions
+    if size != 1:
+        source = edges[0][0]
+        edges = source.next_functions if size and source and autograd.kind(source) == "Stack" else ()
+    count = size if autograd.kind(node) == "Mean" else 1
+    return [(edge, Scale(scale.weight / count, scale.divisor)) for edge in edges]
+
+
+def _reduction(node: Node, scale: Scale) -> Term | None:
+    kind = autograd.kind(node)
+    is_loss = kind.startswith("NllLoss") or kind in _ELEMENTWISE_LOSSES
+    if kind == "Sum" or (is_loss and autograd.saved(node, "reduction") != _MEAN):
+        return Term(scale.divisor, scale.weight)
+    count = 0.0
+    if kind == "Mean":
+        count = _input_size(node)
+    elif kind in _ELEMENTWISE_LOSSES and isinstance(target := autograd.saved(node, "target"), Tensor):
+        count = target.numel()
+    elif is_loss and (count := _saved_number(node, "total_weight")) and autograd.saved(node, "weight") is not None:
+        # Class weights may happen to be whole; the fraction marks them as no count.
+        return Term(count + 0.5 * (count % 1 == 0), scale.weight / count)
+    return Term(count, scale.weight / count) if count else None
+
+
+def _input_size(node: Node) -> int:
+    return math.prod(cast(Sequence[int], autograd.saved(node, "self_sym_sizes") or ()))
+
+
+def _saved_number(node: Node, name: str) -> float:
+    """Its size; 0 for anything but one finite number."""
+    value = autograd.saved(node, name)
+    if isinstance(value, Tensor):
+        value = local_shard(value).item() if value.numel() == 1 else None
+    return abs(float(value)) if isinstance(value, int | float) and math.isfinite(value) else 0.0

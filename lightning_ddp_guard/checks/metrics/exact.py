@@ -1,151 +1,172 @@
 """Evaluation without padding, in which a rank may get one batch fewer, or none."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import BatchSampler
 from torchmetrics import Metric
 
-from lightning_ddp_guard.checks.metrics.evaluation import loader_name
-from lightning_ddp_guard.checks.metrics.own_collectives import could_hang
+from lightning_ddp_guard.checks.metrics import own_collectives
+from lightning_ddp_guard.checks.metrics.evaluation import count_of, loader_name
+from lightning_ddp_guard.checks.metrics.judges.evaluation import (
+    DropPadding,
+    ListState,
+    LogLikeThis,
+    PaddedSets,
+    WhatWasLogged,
+)
+from lightning_ddp_guard.checks.metrics.own_collectives import Needs
 from lightning_ddp_guard.checks.metrics.rules import PaddedEvaluation
-from lightning_ddp_guard.compat import ddp, loaders, results
-from lightning_ddp_guard.compat.patches import Patches
-from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.logs import Logged
+from lightning_ddp_guard.core.record import Memo, Message
+from lightning_ddp_guard.core.status import Wait
 from lightning_ddp_guard.core.text import plural
-from lightning_ddp_guard.runtime.check import Check, Judgement, Tell
+from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS
+from lightning_ddp_guard.engine.repair import Repair
+from lightning_ddp_guard.taps import ddp, loaders, metric_objects
+from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
+from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
 
-PLAN = "exact-evaluation"
-TEMPLATES = "empty-ranks"
+HAS_COLLECTIVES = "the evaluation has collectives of its own, which unequal batches could hang"
 
 
-class ExactEvaluation:
-    """A part of `MetricRepair`, which passes on what is told and judged at these two points."""
+class EvaluationIsExact(events.Event):
+    """Whoever listens combines the logged values by name."""
 
-    def __init__(self, check: Check) -> None:
-        self._check, self._run = check, check.run
-        run = self._run
-        self.active = False
-        self._shares: dict[int, int] = {}  # this rank's real samples, by loader
+    exact: bool
+
+
+class ExactEvaluation(Repair):
+    """Padding lies in a loader's last batch, so a collective that is seen before then still calls the repair off."""
+
+    rules = (PaddedEvaluation,)
+    stages = STAGES_WITH_METRICS
+    needs_own_data = True
+
+    def apply(self) -> None:
+        self._plan = PaddedSets((), uneven=False)
+        self._shares: dict[int, int] = {}  # this rank's real samples, by loader, until its last batch is drawn
+        self._trimmed: set[int] = set()
         self._some_rank_is_empty = False
-        self._read_loaders: Callable[[], None] | None = None
-        self._taps = loaders.LoaderPatches(run.patches)
-        self._this_evaluation = Patches()
-        run.patches.defer(self._this_evaluation.undo)
-        loaders.after_evaluation_batches(run.trainer, run.patches, self._finish)
-        loaders.before_evaluation_iterators(run.trainer, run.patches, run.shielded(check, self._plan))
+        self._in_code: Needs | None = None
+        self._seen = Needs()
+        self._indices = IndexTaps(self.taps)
+        self._this_evaluation, self._its_batches = self.taps.nested(), self.taps.nested()
+        self.listen(events.EvaluationBatchesEnded, self._batches_ended)
+        self.listen(events.EvaluationLoadersReady, self._prepare)
+        self.listen(events.EvaluationBatchStarts, self._batch_starts)
 
-    def _plan(self) -> None:
-        trainer, world = self._run.trainer, self._run.world_size
-        self._this_evaluation.undo()
-        self.active, self._shares, self._some_rank_is_empty, self._read_loaders = False, {}, False, None
-        live = loaders.evaluation_loaders(trainer)
-        self._taps.keep_only(live)
+    def _prepare(self, _: events.EvaluationLoadersReady) -> None:
+        self._this_evaluation.remove()
+        self._shares, self._trimmed, self._some_rank_is_empty = {}, set(), False
+        live = self.job.evaluation_loaders()
+        self._indices.keep_only(live)
         for loader in live:  # now, even for the sanity check, because a persistent iterator is made once
-            if not loaders.is_stream(loader) and (patches := self._taps.fresh(loader)):
-                loaders.tap_indices(loader, patches, partial(self._draw, id(loader), loader.batch_sampler is not None))
-        if trainer.sanity_checking:
+            self._indices.follow(loader, self._draw)
+        combined_by_name = self.publish(EvaluationIsExact(False))
+        if self.job.phase == "sanity check":
             return
-        limits = loaders.evaluation_batch_limits(trainer)
-        sizes = [
-            self._padded_size(loader, limit)
-            if self._check.considers(PaddedEvaluation, loader_name(trainer, index))
-            else 0
-            for index, (loader, limit) in enumerate(zip(live, limits))
-        ]
-        uneven = any(
-            size and size // world % (loaders.declared_batch_size(loader) or 1) == 0
-            for loader, size in zip(live, sizes)
-        )
-        safe = any(sizes) and not could_hang(trainer, uneven)
-        self._run.meet(self._check, PLAN, {"sizes": sizes, "uneven": uneven, "safe": safe})
+        sizes = [self._padded_size(i, *pair) for i, pair in enumerate(zip(live, self.job.evaluation_batch_limits()))]
+        if any(sizes):
+            batches = [loaders.declared_batch_size(loader) or 1 for loader in live]
+            uneven = any(size and size // self.world_size % batch == 0 for size, batch in zip(sizes, batches))
+            obstacle = self._why_unsafe(uneven) if combined_by_name else "the repair of logged values is off"
+            self._plan = PaddedSets(sizes, uneven, obstacle)
+            self.meet("exact-evaluation", self._plan, wait=Wait.WHILE_THEY_WORK)
 
-    def _padded_size(self, loader: Any, limit: float) -> int:
+    def _why_unsafe(self, uneven: bool) -> str:
+        if reason := self.job.topology.why_no_replicas:
+            return f"{reason}, so each forward may be a collective"
+        self._in_code = self._in_code or own_collectives.in_code(self.job)
+        return HAS_COLLECTIVES if (self._in_code | self._seen).forbid(uneven) else ""
+
+    def _padded_size(self, index: int, loader: object, limit: float) -> int:
         """The real size of a set that the sampler pads at its end; else 0."""
-        sampler, world = loaders.sampler_of(loader), self._run.world_size
-        if loaders.is_stream(loader) or not loaders.has_plain_iterator(loader) or not loaders.is_stock_shard(sampler):
+        sampler = loaders.sampler_of(loader)
+        if not (loaders.is_indexed(loader) and loaders.has_plain_iterator(loader) and loaders.is_stock_shard(sampler)):
             return 0
-        assert isinstance(sampler, DistributedSampler)
-        batches = loader.batch_sampler
+        batches, size = loader.batch_sampler, loaders.length_of(sampler.dataset) or 0
         plain = batches is None or (type(batches) is BatchSampler and not batches.drop_last)
-        size = len(sampler.dataset)  # type: ignore[arg-type]
-        mine = (sampler.num_replicas, sampler.rank) == (world, self._run.rank)
-        return size if plain and mine and sampler.total_size > size and limit >= len(loader) else 0
+        mine = (sampler.num_replicas, sampler.rank) == (self.world_size, self.rank)
+        wanted = self.settings.repairs(PaddedEvaluation, loader_name(self.job, index))
+        return size if wanted and plain and mine and sampler.total_size > size and limit >= len(loader) else 0
 
-    def _draw(self, key: int, batched: bool, source: Iterable[Any]) -> Iterator[Any]:
-        def trimmed(batches: Iterator[Any], left: float) -> Iterator[Any]:
-            for indices in batches:
-                if left <= 0:
-                    return
-                yield indices[: int(left)] if batched and left < len(indices) else indices
-                left -= len(indices) if batched else 1
+    def hear(self, message: Message | Memo) -> None:
+        if isinstance(message, DropPadding):
+            self._start()
+        elif isinstance(message, LogLikeThis):
+            self._adopt(message.example)
 
-        left = self._shares.get(key, math.inf)
-        return iter(source) if math.isinf(left) else trimmed(iter(source), left)
+    def _start(self) -> None:
+        sizes = zip(self.job.evaluation_loaders(), self._plan.sizes)
+        self._shares = {id(loader): len(range(self.rank, size, self.world_size)) for loader, size in sizes if size}
+        self._some_rank_is_empty = any(0 < size < self.world_size for size in self._plan.sizes)
+        self._this_evaluation.defer(self._shares.clear)
+        self.publish(EvaluationIsExact(True))
+        if self._plan.uneven:
+            ddp.broadcast_buffers_now(self.job.ddp)
+            self._this_evaluation.defer(self.controls.logs.allow_uneven_batches())
 
-    def _finish(self) -> None:
-        if self._read_loaders is not None:
-            if self._some_rank_is_empty:
-                self._run.shielded(self._check, self._fill_empty_ranks)()
-            self._read_loaders()
+    def _draw(self, loader: Loader, source: Iterable[object]) -> Iterator[object]:
+        def trimmed(batches: Iterator[object], last: int) -> Iterator[object]:
+            drawn = 0
+            for number, indices in enumerate(batches, 1):
+                if number == last and (share := self._shares.pop(id(loader), None)) is not None:
+                    self._trimmed.add(id(loader))
+                    if share == drawn:
+                        return
+                    indices = indices if loader.batch_sampler is None else cast(list[int], indices)[: share - drawn]
+                drawn += count_of(loader, indices)
+                yield indices
+
+        return trimmed(iter(source), loaders.length_of(source) or 0) if id(loader) in self._shares else iter(source)
+
+    def _batch_starts(self, batch: events.EvaluationBatchStarts) -> None:
+        if batch.number == 1 and (self._shares or self.job.phase == "sanity check"):
+            tap_collectives(self._its_batches, self._note_collective)
+
+    def _note_collective(self, call: Collective) -> None:
+        self._seen |= own_collectives.of_call(call)
+        if self._shares and self._seen.forbid(self._plan.uneven):
+            self._shares.clear()
+            self.decline(PaddedEvaluation, HAS_COLLECTIVES)
+
+    def _batches_ended(self, _: events.EvaluationBatchesEnded) -> None:
+        self._its_batches.remove()
+        if self._some_rank_is_empty:
+            example = self._example() if self.rank == 0 else WhatWasLogged({}, [])
+            self.meet("empty-ranks", example, wait=Wait.AS_THE_JOB_WOULD)
+        for index, (loader, size) in enumerate(zip(self.job.evaluation_loaders(), self._plan.sizes)):
+            if id(loader) in self._trimmed:
+                repeats = plural(-size % self.world_size, "sample")
+                message = f"Each of the {size:,} samples is now scored once; the sampler would have repeated {repeats}."
+                fix = f"evaluate on one device, or on a number of ranks that divides {size:,}"
+                self.announce(PaddedEvaluation.repair(loader_name(self.job, index), message, fix=fix))
 
     def _metrics(self) -> dict[str, Metric]:
-        return {name: module for name, module in self._run.module.named_modules() if isinstance(module, Metric)}
+        return {name: module for name, module in self.job.model.named_modules() if isinstance(module, Metric)}
 
-    def _fill_empty_ranks(self) -> None:
-        """Rank 0 always has a batch, so it says which keys and which kinds of state the others need."""
-        keys = {
-            item.key: item.meta() for item in results.logged(results.collection(self._run.trainer)) if item.on_epoch
-        }
+    def _logged(self) -> Sequence[Logged]:
+        return self.job.trainer.logs.keys() if self.job.trainer else ()
+
+    def _example(self) -> WhatWasLogged:
         lists = [
-            (name, state, str(value[0].dtype).removeprefix("torch."), value[0].shape[1:])
+            ListState(name, state, str(value[0].dtype).removeprefix("torch."), list(value[0].shape[1:]))
             for name, metric in self._metrics().items()
-            for state, value in results.metric_states(metric).items()
+            for state, value in metric_objects.states(metric).items()
             if isinstance(value, list) and value and isinstance(value[0], Tensor)
         ]
-        self._run.meet(self._check, TEMPLATES, {"keys": keys, "lists": lists} if self._run.rank == 0 else {})
+        return WhatWasLogged({item.key: item.template() for item in self._logged() if item.on_epoch}, lists)
 
-    def judge(self, point: str, records: list[dict[str, Any]]) -> Judgement:
-        if point == TEMPLATES:
-            yield Tell({TEMPLATES: records[0]})
-        elif ranks.agree(records) and records[0]["safe"]:
-            yield Tell({PLAN: records[0]})
-            for index, size in enumerate(records[0]["sizes"]):
-                if size:
-                    yield PaddedEvaluation.repair(
-                        loader_name(self._run.trainer, index),
-                        f"Each of the {size:,} samples is now scored once; the sampler would have repeated"
-                        f" {plural(-size % len(records), 'sample')}.",
-                        fix=f"evaluate on one device, or on a number of ranks that divides {size:,}",
-                    )
-
-    def hear(self, message: dict[str, Any]) -> None:
-        self._start(message[PLAN]) if PLAN in message else self._adopt(message[TEMPLATES])
-
-    def _start(self, plan: dict[str, Any]) -> None:
-        run, trainer = self._run, self._run.trainer
-        live = loaders.evaluation_loaders(trainer)
-        self.active = True
-        self._shares = {
-            id(loader): len(range(run.rank, size, run.world_size)) for loader, size in zip(live, plan["sizes"]) if size
-        }
-        self._some_rank_is_empty = any(0 < size < run.world_size for size in plan["sizes"])
-        if plan["uneven"]:
-            results.switch_off_reductions(results.collection(trainer), self._this_evaluation)
-            ddp.broadcast_buffers_now(trainer)
-            loop = loaders.evaluation_loop(trainer)
-            self._read_loaders = results.read_loaders_at_the_end(trainer, self._this_evaluation, loop, len(live))
-
-    def _adopt(self, templates: dict[str, Any]) -> None:
-        trainer, metrics = self._run.trainer, self._metrics()
-        own = {item.key for item in results.logged(results.collection(trainer))}
-        for key, meta in templates["keys"].items():
+    def _adopt(self, example: WhatWasLogged) -> None:
+        own, metrics = {item.key for item in self._logged()}, self._metrics()
+        for key, template in example.keys.items():
             if key not in own:
-                results.add_empty_key(trainer, meta)
-        for name, state, dtype, shape in templates["lists"]:
-            if name in metrics and not (value := getattr(metrics[name], state)):
-                value.append(torch.empty((0, *shape), dtype=getattr(torch, dtype), device=metrics[name].device))
+                self.controls.logs.add_empty_key(template)
+        for like in example.lists:
+            if like.metric in metrics and not (rows := getattr(metrics[like.metric], like.state)):
+                dtype, device = getattr(torch, like.dtype), metrics[like.metric].device
+                rows.append(torch.empty((0, *like.shape), dtype=dtype, device=device))

@@ -1,117 +1,121 @@
-"""Compares the ranks' synced keys just before Lightning reduces them."""
+"""Compares the ranks' synced keys just before they are reduced."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
 
-from lightning_ddp_guard.checks.metrics import rules
+from lightning_ddp_guard.checks.metrics.judges.keys import (
+    NEW_KEY_ROUND,
+    KeyNames,
+    KeysCleared,
+    PendingKeys,
+    ShowKeys,
+    StepKeys,
+    judge_lone_new_key,
+)
 from lightning_ddp_guard.checks.metrics.rules import MismatchedLogKeys
-from lightning_ddp_guard.compat import loops, results
-from lightning_ddp_guard.compat.patches import Patches
-from lightning_ddp_guard.compat.results import Logged
-from lightning_ddp_guard.core import ranks
-from lightning_ddp_guard.runtime.check import BATCH, EVALUATION_END, Ask, Check, Judgement, Passed, Tell
-from lightning_ddp_guard.runtime.fingerprint import combine
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.record import Memo, Message
+from lightning_ddp_guard.core.status import Wait
+from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Context, Observer
+from lightning_ddp_guard.taps.fingerprint import combine
+from lightning_ddp_guard.taps.tap import Taps
 
-REDUCTION = "reduction"
 MAX_STEP_KEYS = 1000
+MAX_KNOWN = 10_000
+_END = ""
 
 
-class SameLogKeys(Check):
+class SameLogKeys(Observer):
     """Ranks need not read their values at the same hook: the progress bar reads on rank 0 alone, and early.
 
-    So a round comes only where a rank is about to block in a reduction anyway, and clears as many keys as
-    every rank has so far. At the end of the epoch, rounds go on until all ranks say that they have no more.
+    So a round comes only where a rank is about to block in a reduction anyway, and clears as many keys as every rank
+    has so far. At the final read, rounds go on until all ranks say that they have no more. Where no audit is due, a key
+    that follows the same one as in an earlier, agreed read needs no round.
     """
 
     rules = (MismatchedLogKeys,)
     no_evidence = "no epoch or evaluation ended"
-    stages = ("fit", "validate", "test")
+    stages = STAGES_WITH_METRICS
+    status_judges = (judge_lone_new_key,)
 
-    def attach(self) -> None:
-        run = self.run
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._pending: list[str] = []
         self._cleared: set[str] = set()
-        self._final = self._all_final = False
-        self._step_keys: dict[bool, list[str]] = {True: [], False: []}  # by whether they are training's
-        self._first_evaluation_batch = Patches()
-        self._evaluation_batches = 0
-        run.patches.defer(self._first_evaluation_batch.undo)
-        for collection in results.all_collections(run.trainer):
-            results.before_epoch_read(
-                collection, run.patches, run.shield_of(self), partial(self._before_read, collection)
+        self._final = self._all_final = self._answered = False
+        self._reduced: list[str] = []  # since the last final read
+        self._final_reads = 0, 0  # the count of training batches, and how many there were since
+        self._all_agreed = True
+        self._known: set[tuple[str, str]] = set()  # which key may follow which
+        self._step_keys: dict[Point, list[str]] = {}
+        self._first_evaluation_batch = self.taps.nested()
+        self.listen(events.EpochValueIsRead, self._before_read)
+        self.listen(events.FinalRead, self._final_read)
+        self.listen(events.WatchedBatchStarts, lambda _: self._note_step_keys(Point.BATCH, self.batch_taps))
+        self.listen(events.EvaluationBatchStarts, self._evaluation_batch_starts)
+
+    def _reads_so_far(self) -> int:
+        return self._final_reads[1] if self._final_reads[0] == self.progress.count else 0
+
+    def _start(self) -> str:
+        return f"\0{self.job.phase} {self._reads_so_far()}"
+
+    def _needs_round(self, name: str) -> bool:
+        return self.in_audited_pass or (self._reduced[-1] if self._reduced else self._start(), name) not in self._known
+
+    def _before_read(self, read: events.EpochValueIsRead) -> None:
+        name = read.item.name
+        if read.item.awaits_reduction:
+            if name not in self._cleared and self._needs_round(name):
+                self._agree(read.unreduced(), Wait.AS_THE_JOB_WOULD)
+            self._reduced.append(name)
+        self._cleared.discard(name)
+
+    def _final_read(self, read: events.FinalRead) -> None:
+        if not read.done:
+            self._final, self._all_final, self._cleared = True, False, set()
+            return
+        while not self._all_final and self._needs_round(_END):
+            self._agree([], Wait.BRIEFLY if self.job.stage == "fit" else Wait.WHILE_THEY_WORK)
+        if self._all_agreed and len(self._known) < MAX_KNOWN:
+            self._known.update(zip([self._start(), *self._reduced], [*self._reduced, _END]))
+        self._final_reads = self.progress.count, self._reads_so_far() + 1
+        self._final, self._reduced, self._all_agreed = False, [], True
+
+    def _agree(self, pending: list[str], wait: Wait) -> None:
+        # Without an answer, each further key gets a round of its own, which keeps the ranks' rounds in step.
+        self._pending, self._cleared, self._all_final, self._answered = pending, set(), not pending, False
+        record = PendingKeys(combine(pending), len(pending), self._final, (self._reads_so_far(), len(self._reduced)))
+        self.meet("reduction" if self.in_audited_pass else NEW_KEY_ROUND, record, wait=wait)
+        self._all_agreed &= self._answered
+
+    def hear(self, message: Message | Memo) -> Iterator[KeyNames]:
+        if isinstance(message, ShowKeys):
+            yield KeyNames(self._pending, self._final or message.reduced, message.reduced)
+        elif isinstance(message, KeysCleared):
+            self._cleared, self._all_final, self._answered = (
+                set(self._pending[: message.count]),
+                message.all_final,
+                True,
             )
-        results.around_final_reads(run.trainer, run.patches, self._final_read)
 
-    def _before_read(self, collection: Any, item: Logged) -> None:
-        if item.awaits_reduction and item.name not in self._cleared:
-            self._agree([i.name for i in results.logged(collection, current_loader_only=True) if i.awaits_reduction])
-        self._cleared.discard(item.name)
+    def _evaluation_batch_starts(self, batch: events.EvaluationBatchStarts) -> None:
+        self._first_evaluation_batch.remove()
+        if batch.number == 1 and self.in_audited_pass:
+            self._note_step_keys(Point.EVALUATION_END, self._first_evaluation_batch)
 
-    def _final_read(self, original: Callable[[], Any]) -> Any:
-        self._final, self._all_final, self._cleared = True, False, set()
-        try:
-            values = original()
-            self.run.shielded(self, self._agree_on_the_end)()
-            return values
-        finally:
-            self._final = False
+    def _note_step_keys(self, point: Point, taps: Taps) -> None:
+        names = self._step_keys[point] = []
 
-    def _agree_on_the_end(self) -> None:
-        while not self._all_final:
-            self._agree([])
+        def note(logged: events.ValueLogged) -> None:
+            item = logged.item
+            if item.on_step and item.synced and not (item.is_object or item.own_group) and len(names) < MAX_STEP_KEYS:
+                names.append(item.name)
 
-    def _agree(self, pending: list[str]) -> None:
-        self._pending = pending
-        self._cleared, self._all_final = set(pending), True  # what holds if the ranks cannot meet
-        record = {"digest": combine(pending), "final": self._final}
-        closing = not pending and (self.run.stage != "fit" or loops.is_last_epoch(self.run.trainer))
-        self.run.meet(self, REDUCTION, record, closing)
+        self.listen(events.ValueLogged, note, taps)
 
-    def hear(self, message: dict[str, Any]) -> None:
-        self._cleared, self._all_final = set(self._pending[: message["cleared"]]), message["all_final"]
-
-    # Step-level keys are reduced inside `self.log`, so they are compared afterwards.
-
-    def watch(self, patches: Patches) -> None:
-        self._listen(patches, training=True)
-
-    def evaluation_starts(self) -> None:
-        self._evaluation_batches = 0
-
-    def evaluation_batch_starts(self, batch: Any, loader: int) -> None:
-        self._evaluation_batches += 1
-        self._first_evaluation_batch.undo()
-        if self._evaluation_batches == 1:
-            self._listen(self._first_evaluation_batch, training=False)
-
-    def _listen(self, patches: Patches, training: bool) -> None:
-        keys = self._step_keys[training] = []
-
-        def note(item: Logged) -> None:
-            if item.on_step and item.synced and not item.is_object and not item.own_group and len(keys) < MAX_STEP_KEYS:
-                keys.append(item.name)
-
-        results.on_each_log(results.collection(self.run.trainer), patches, self.run.shield_of(self), note)
-
-    def observe(self, point: str) -> dict[str, Any] | None:
-        if point not in (BATCH, EVALUATION_END) or (point == EVALUATION_END and not self._evaluation_batches):
-            return None
-        self._first_evaluation_batch.undo()
-        self._pending = self._step_keys[point == BATCH]
-        return {"digest": combine(self._pending), "final": True}
-
-    def answer(self, question: None) -> list[str]:
-        return self._pending
-
-    def judge(self, point: str, records: list[dict[str, Any]]) -> Judgement:
-        finals = [record["final"] for record in records]
-        same = ranks.agree(record["digest"] for record in records)
-        keys: list[list[str]] = [self._pending] if same else (yield Ask(None))
-        shared = min(map(len, keys))
-        cut_short = not same and any(final and len(own) < max(map(len, keys)) for final, own in zip(finals, keys))
-        if cut_short or not ranks.agree(own[:shared] for own in keys):
-            yield rules.mismatched_keys(keys, reduced=point != REDUCTION)
-        elif point == REDUCTION:
-            yield Tell({"cleared": shared, "all_final": all(finals)})
-            yield Passed(MismatchedLogKeys)
+    def observe(self, point: Point) -> Iterator[StepKeys]:
+        if point in self._step_keys:
+            self._first_evaluation_batch.remove()
+            self._pending = self._step_keys.pop(point)
+            yield StepKeys(combine(self._pending))

@@ -10,71 +10,19 @@ from lightning_ddp_guard.core.text import plural, words_of
 FAMILY = "MetricSyncGuard"
 NOTICEABLE = 0.001
 
-_SCORES = {
-    "f1",
-    "fbeta",
-    "fscore",
-    "f1score",
-    "auroc",
-    "auc",
-    "auprc",
-    "aupr",
-    "roc",
-    "ap",
-    "map",
-    "precision",
-    "recall",
-    "specificity",
-    "sensitivity",
-    "iou",
-    "miou",
-    "jaccard",
-    "dice",
-    "mcc",
-    "kappa",
-    "bleu",
-    "fid",
-    "kid",
-    "r2",
-    "rmse",
-    "pearson",
-    "spearman",
-    "corr",
-    "correlation",
-    "median",
-    "std",
-    "perplexity",
-    "ppl",
-    "eer",
-    "ece",
-    "wer",
-    "cer",
-}
-_LOCAL = {
-    "time",
-    "timing",
-    "sec",
-    "secs",
-    "seconds",
-    "ms",
-    "duration",
-    "latency",
-    "throughput",
-    "speed",
-    "fps",
-    "mem",
-    "memory",
-    "util",
-    "rank",
-    "gpu",
-}
+_SCORES = words_of(
+    "f1 fbeta fscore f1score auroc auc auprc aupr roc ap map precision recall specificity sensitivity iou miou jaccard"
+    " dice mcc kappa bleu fid kid r2 rmse pearson spearman corr correlation median std perplexity ppl eer ece wer cer"
+)
+_LOCAL = words_of("time timing sec secs seconds ms duration latency throughput speed fps mem memory util rank gpu")
 
 
-class UnsyncedMetric(Rule, family=FAMILY, repairable=True):
+class UnsyncedMetric(Rule, family=FAMILY, repairable=True, needs_trainer=True):
     """An epoch-level value differs between ranks.
 
     A warning: the logger gets rank 0's share of the data. Values that agree, `rank_zero_only=True` and
-    step-level progress values are fine, and timings and memory figures are a note.
+    step-level progress values are fine, and timings and memory figures are a note. The sanity check's values
+    are not judged.
 
     Fix: for a mean, a sum, a minimum or a maximum, pass `sync_dist=True`. A score such as F1 or AUROC cannot
     be averaged, so log a torchmetrics object. A local sum over the global size needs `reduce_fx="sum"` too.
@@ -85,7 +33,7 @@ class UnsyncedMetric(Rule, family=FAMILY, repairable=True):
     """
 
 
-class UnsyncedMonitor(Rule, family=FAMILY, repairable=True):
+class UnsyncedMonitor(Rule, family=FAMILY, repairable=True, needs_trainer=True):
     """A checkpoint, early stop or plateau scheduler acts on a rank-local value.
 
     An error. `ReduceLROnPlateau` then splits the ranks' rates, and with them the weights; `ModelCheckpoint`
@@ -96,7 +44,7 @@ class UnsyncedMonitor(Rule, family=FAMILY, repairable=True):
     """
 
 
-class MismatchedLogKeys(Rule, family=FAMILY):
+class MismatchedLogKeys(Rule, family=FAMILY, needs_trainer=True):
     """Ranks log different synced keys, or log them in another order.
 
     An error. Reductions pair by position, not by name, so keys in another order blend silently, and one key
@@ -108,7 +56,7 @@ class MismatchedLogKeys(Rule, family=FAMILY):
     """
 
 
-class BiasedMetricMean(Rule, family=FAMILY, repairable=True):
+class BiasedMetricMean(Rule, family=FAMILY, repairable=True, needs_trainer=True):
     """Lightning's rounded sample count skews a synced mean.
 
     A warning, or a note under 0.1%. Lightning averages the ranks' sample counts as integers, so when the total
@@ -229,6 +177,18 @@ def mismatched_keys(keys: Sequence[Sequence[str]], reduced: bool) -> Finding:
     )
 
 
+def keys_changed(new: Sequence[int], as_ever: Sequence[int]) -> Finding:
+    return MismatchedLogKeys.finding(
+        "error",
+        "logged keys",
+        f"In this epoch the synced keys of {ranks.named(new)} are not those of earlier epochs, and the others' are.",
+        ranks=ranks.evidence(dict.fromkeys(new, "has other keys") | dict.fromkeys(as_ever, "reduces the usual ones")),
+        consequence="Reductions pair by position: different keys would be blended, and an unpaired one hangs the job.",
+        fix="log every synced key on every rank; where a rank has no value, log 0.0 with batch_size=0",
+        explains=("collective-mismatch", "stalled-rank"),
+    )
+
+
 def biased_mean(name: str, logged: float, exact: float, counts: Sequence[float]) -> Finding:
     skew = abs(logged / exact - 1)
     return BiasedMetricMean.finding(
@@ -244,11 +204,7 @@ def biased_mean(name: str, logged: float, exact: float, counts: Sequence[float])
 
 def padded_evaluation(subject: str, size: int, counts: Sequence[int], testing: bool, declined: bool) -> Finding:
     extra = sum(counts) - size
-    repair = (
-        "; the repair declined, as the evaluation has collectives"
-        if declined
-        else ', or pass fix=["padded-evaluation"]'
-    )
+    repair = "; the repair declined" if declined else ', or pass fix=["padded-evaluation"]'
     return PaddedEvaluation.finding(
         "warning" if testing or extra / size >= NOTICEABLE else "info",
         subject,

@@ -1,119 +1,73 @@
-"""Compares logged values once Lightning has worked them out."""
+"""Reads logged values once they are worked out, and what monitors are about to act on."""
 
 import math
-from typing import Any, TypedDict
+from collections.abc import Iterator
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lightning_ddp_guard.checks.metrics import rules, sums
+from lightning_ddp_guard.checks.metrics.judges.values import LoggedValues, Monitored, Source
 from lightning_ddp_guard.checks.metrics.rules import BiasedMetricMean, UnsyncedMetric, UnsyncedMonitor
-from lightning_ddp_guard.compat import results
-from lightning_ddp_guard.runtime.check import (
-    BATCH,
-    CHECKPOINT,
-    EPOCH_END,
-    EVALUATION_END,
-    Check,
-    Judgement,
-    Passed,
-)
+from lightning_ddp_guard.checks.metrics.sums import EpochValues, scalar, source_of
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.logs import Monitor
+from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Context, Observer
 
+MAX_KEYS = 512
 OWN_SCHEDULER = "ReduceLROnPlateau"
+_ENDS = (Point.EPOCH_END, Point.EVALUATION_END)
 
 
-class Record(TypedDict):
-    values: dict[str, float]  # of unsynced keys
-    means: dict[str, tuple[float, float]]  # the local sum and count of synced ones
-    monitored: dict[str, float | None]
-    keys: int
+class SyncedValues(Observer):
+    """The sanity check's values are left out: they reach no logger and no monitor."""
 
-
-class SyncedValues(Check):
     rules = (UnsyncedMetric, UnsyncedMonitor, BiasedMetricMean)
     no_evidence = "no such value was logged or monitored"
-    stages = ("fit", "validate", "test")
+    stages = STAGES_WITH_METRICS
 
-    def attach(self) -> None:
-        self._sums = sums.LocalSums(self)
-        self._sources: dict[str, str] = {}
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._values = EpochValues(self, lambda: self.in_audited_pass)
+        self._sources: dict[str, Source] = {}
         self._evaluated: set[str] = set()
-        self._logged: dict[str, float | None] = {}
-        self._aliases: dict[str, str] = {}
 
-    def observe(self, point: str) -> Record | None:
-        if point not in (BATCH, CHECKPOINT, EPOCH_END, EVALUATION_END):
-            return None
-        items = sums.epoch_items(self.run.trainer) if point in (EPOCH_END, EVALUATION_END) else []
-        record: Record = {"values": {}, "means": {}, "monitored": self._monitored(point), "keys": len(items)}
-        for item in items:
-            name, value = item.epoch_name, sums.scalar(item.epoch_value)
-            self._aliases[name] = item.name
-            if value is not None and len(record["values"]) + len(record["means"]) < sums.MAX_KEYS:
-                self._logged[name] = value
-                if not item.synced:
-                    record["values"][name] = value
-                elif item.reduction == "mean" and (local := self._sums.of(item)):
-                    record["means"][name] = local
-        return record
+    def observe(self, point: Point) -> Iterator[LoggedValues]:
+        if point in (Point.BATCH, Point.CHECKPOINT, *_ENDS) and self.job.phase != "sanity check":
+            items = self._values.items()[:MAX_KEYS] if point in _ENDS else []
+            values = {item.epoch_name: self._values.read(item) for item in items}
+            yield LoggedValues(values, self._monitored(point) | self._own_scheduler())
 
-    def _monitored(self, point: str) -> dict[str, float | None]:
-        trainer = self.run.trainer
-        monitors = results.monitors(trainer)
-        plateaus = [c.scheduler for c in trainer.lr_scheduler_configs if isinstance(c.scheduler, ReduceLROnPlateau)]
-        if not monitors and not plateaus and point in (BATCH, CHECKPOINT):
+    def _monitored(self, point: Point) -> dict[str, Monitored]:
+        logs = self._values.logs
+        if not (monitors := logs.monitors()):
             return {}
+        watched = {monitor.name for monitor in monitors}
         here = {
-            name: item
-            for item in results.logged(results.collection(trainer))
-            for name in (item.name, item.epoch_name, item.step_name)
+            name: source_of(item)
+            for item in logs.keys()  # noqa: SIM118
+            for name in watched & {item.name, item.epoch_name, item.step_name}
         }
-        self._sources |= {name: sums.source_of(item) for name, item in here.items()}
-        self._evaluated |= set(here) if point == EVALUATION_END else set()
-        shown, found = results.monitor_values(trainer), {}
-        for monitor in monitors:
-            # Only where this monitor acts on what the name holds now, since training and evaluation may share it.
-            if {
-                BATCH: monitor.each_step and not self.repairs(UnsyncedMonitor),
-                CHECKPOINT: monitor.kind == "checkpoint" and (monitor.name in here or monitor.name in self._evaluated),
-                EVALUATION_END: True,
-                EPOCH_END: monitor.name not in self._evaluated or trainer.val_check_interval == 1.0,
-            }[point]:
-                stale = point == EVALUATION_END and monitor.name not in here
-                found[monitor.name] = None if stale else sums.scalar(shown.get(monitor.name))
-        if plateaus and not self.run.module.automatic_optimization and math.isfinite(plateaus[0].best):
-            found[OWN_SCHEDULER] = float(plateaus[0].best)
+        self._sources |= here
+        self._evaluated |= set(here) if point is Point.EVALUATION_END else set()
+        found = {}
+        for monitor in reversed(monitors):
+            if self._acts_now(monitor, point, monitor.name in here):
+                stale = point is Point.EVALUATION_END and monitor.name not in here
+                value = None if stale else scalar(logs.shown().get(monitor.name))
+                found[monitor.name] = Monitored(monitor.kind, self._sources.get(monitor.name, "step"), value)
         return found
 
-    def judge(self, point: str, records: list[Record]) -> Judgement:
-        kinds = {monitor.name: monitor.kind for monitor in reversed(results.monitors(self.run.trainer))}
-        told = set()
-        for name in records[0]["monitored"]:
-            values = [record["monitored"].get(name) for record in records]
-            known = [value for value in values if value is not None]
-            if known and (len(known) < len(values) or rules.differ(known)):
-                told.add(name)
-                yield rules.unsynced_monitor(name, kinds.get(name, "plateau"), values, self._sources.get(name, "step"))
-            elif known:
-                yield Passed(UnsyncedMonitor)
-        for name in records[0]["values"]:
-            seen = [record["values"][name] for record in records if name in record["values"]]
-            if len(seen) == len(records) and rules.differ(seen) and not told & {name, self._aliases[name]}:
-                yield rules.unsynced_metric(name, seen, self._sources.get(name, "step"))
-        if all(record["keys"] for record in records):
-            yield Passed(UnsyncedMetric)
-        for name in records[0]["means"]:
-            if all(name in record["means"] for record in records):
-                yield self._judge_mean(name, [record["means"][name] for record in records])
+    def _acts_now(self, monitor: Monitor, point: Point, logged_here: bool) -> bool:
+        """On what the name holds at this point, since training and evaluation may share it."""
+        evaluated = monitor.name in self._evaluated
+        if point is Point.BATCH:
+            return monitor.each_step and not self.settings.repairs(UnsyncedMonitor)
+        if point is Point.CHECKPOINT:
+            return monitor.kind == "checkpoint" and (logged_here or evaluated)
+        trainer = self.job.trainer
+        return point is Point.EVALUATION_END or not evaluated or bool(trainer and trainer.validates_at_epoch_end)
 
-    def _judge_mean(self, name: str, parts: list[tuple[float, float]]) -> Any:
-        counts, logged = [count for _, count in parts], self._logged[name]
-        exact = sum(total for total, _ in parts) / sum(counts) if sum(counts) else 0.0
-        if (
-            sum(counts) % len(counts)
-            and exact
-            and math.isfinite(exact)
-            and logged is not None
-            and rules.differ([logged, exact])
-        ):
-            return rules.biased_mean(name, logged, exact, counts)
-        return Passed(BiasedMetricMean)
+    def _own_scheduler(self) -> dict[str, Monitored]:
+        """One that the user steps has no declared monitor, but remembers the best value that it was given."""
+        stepped_by_hand = () if self.job.automatic_optimization else self.job.schedulers
+        best = next((s.scheduler.best for s in stepped_by_hand if isinstance(s.scheduler, ReduceLROnPlateau)), math.inf)
+        return {OWN_SCHEDULER: Monitored("plateau", "step", float(best))} if math.isfinite(best) else {}

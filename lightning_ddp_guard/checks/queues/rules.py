@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.rule import Rule
@@ -10,7 +12,8 @@ class UngatheredQueue(Rule, family=FAMILY):
     """A queue or memory bank takes each rank's own keys.
 
     An error where DDP's buffer broadcast then throws away all but rank 0's; a warning where the ranks'
-    queues are independent (no broadcast, manual optimization, or a plain attribute).
+    queues are independent (no broadcast, manual optimization, or a plain attribute). Independent queues are
+    fine where the step gathers them, or sums them, to read them.
 
     A queue is found by how one step writes it: a batch's worth of rows or columns replaced, or all of them
     shifted along. Its name does not matter, nor whether it is persistent, made late or rebound each step.
@@ -23,19 +26,20 @@ class UngatheredQueue(Rule, family=FAMILY):
 
 
 class RankLocalState(Rule, family=FAMILY):
-    """A buffer drifts apart, or a tensor attribute differs from the start.
+    """A buffer drifts apart, or a tensor attribute that training reads differs from the start.
 
     A warning. A codebook, centre or moving average that is updated from the local batch is either
     overwritten with rank 0's at the next forward, or left different on each rank. A plain tensor attribute,
-    such as a random projection, is never copied from rank 0 at all. The statistics of normalisation layers
-    and quantisation observers, torchmetrics states, and outputs cached on the module are left out.
+    such as a random projection, is never copied from rank 0 at all; it counts once two training steps have
+    read it on every rank. The statistics of normalisation layers and quantisation observers, torchmetrics states,
+    outputs cached on the module, memory-mapped tensors, and differences of a few units in the last place are left out.
 
     Fix: update the buffer from `lightning_ddp_guard.gather(values)`, or all-reduce the update. Register a
     constant tensor with `register_buffer`, so that DDP copies rank 0's.
     """
 
 
-def ungathered_queue(name: str, keys: list[int], overwritten: bool, libraries: set[str]) -> Finding:
+def ungathered_queue(name: str, keys: list[int], overwritten: bool, libraries: Sequence[str]) -> Finding:
     world = len(keys)
     fix = "enqueue lightning_ddp_guard.gather(keys); with lightly, pass gather_distributed=True"
     if "lightly" in libraries:
@@ -73,13 +77,12 @@ def drifting_buffers(names: list[str], world: int, overwritten: bool) -> Finding
     )
 
 
-def differing_attributes(names: list[str], digests: list[str]) -> Finding:
-    versions = {digest: number for number, digest in enumerate(ranks.groups(digests), 1)}
+def differing_attributes(names: list[str], evidence: dict[str, str]) -> Finding:
     return RankLocalState.finding(
         "warning",
         names[0],
         f"{plural(len(names), 'tensor attribute')} differed between ranks from the start: {first_few(names)}.",
-        ranks=ranks.evidence([f"version {versions[digest]}" for digest in digests]),
+        ranks=evidence,
         consequence="DDP copies only parameters and buffers from rank 0, so each rank computes something else.",
         fix="register it with self.register_buffer(name, tensor)",
     )

@@ -1,15 +1,16 @@
 """Digests of the samples in a batch. No sample is kept or sent."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from lightning_ddp_guard.runtime import batches
+from lightning_ddp_guard.taps import batches
 
 MAX_ROW_VALUES = 1 << 14
 _PATTERN = 6
@@ -25,7 +26,7 @@ class Leaf(NamedTuple):
 Sample = dict[str, Leaf]
 
 
-def samples_of(batch: Any, size: int | None, rows: Sequence[int]) -> list[Sample]:
+def samples_of(batch: object, size: int | None, rows: Sequence[int]) -> list[Sample]:
     """The chosen rows, leaf by leaf. A batch without rows counts as one sample. Device tensors are left out."""
     leaves = {path: leaf for path, leaf in batches.leaves(batch).items() if _readable(leaf)}
     by_row = {path: leaf for path, leaf in leaves.items() if len(leaf) == size}
@@ -34,21 +35,26 @@ def samples_of(batch: Any, size: int | None, rows: Sequence[int]) -> list[Sample
     return [{path: _leaf(leaf[row]) for path, leaf in by_row.items()} for row in rows]
 
 
-def _readable(leaf: Any) -> bool:
+def _readable(leaf: batches.Leaf) -> bool:
     if isinstance(leaf, Tensor):
         return leaf.is_cpu and leaf.layout is torch.strided and not (leaf.is_nested or leaf.is_quantized)
     return not isinstance(leaf, np.ndarray) or not leaf.dtype.hasobject
 
 
-def _leaf(value: Any) -> Leaf:
+def _bytes(values: Tensor | np.ndarray) -> bytes:
+    """Of a bounded part. A checkpoint holds digests of these, so the stride is part of its format."""
+    flat = (values.detach().as_subclass(Tensor) if isinstance(values, Tensor) else values).reshape(-1)
+    flat = flat[:: (len(flat) // MAX_ROW_VALUES) | 1]
+    if isinstance(flat, Tensor):
+        flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy()
+    return flat.tobytes()
+
+
+def _leaf(value: object) -> Leaf:
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) != 1:
+        return Leaf(xxhash.xxh3_64_intdigest(_bytes(value)), None)
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        flat = (value.detach().as_subclass(Tensor) if isinstance(value, Tensor) else value).reshape(-1)
-        if len(flat) != 1:
-            flat = flat[:: (len(flat) // MAX_ROW_VALUES) | 1]
-            if isinstance(flat, Tensor):
-                flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat).view(torch.uint8).numpy()
-            return Leaf(xxhash.xxh3_64_intdigest(flat.tobytes()), None)
-        value = flat.item()
+        value = (value.as_subclass(Tensor) if isinstance(value, Tensor) else value).item()
     digest = xxhash.xxh3_64_intdigest(repr(value).encode(errors="replace"))
     if isinstance(value, int):
         return Leaf(digest, value, is_number=True)

@@ -1,12 +1,13 @@
-"""Watches what the training loaders deliver."""
+"""Watches what the training loaders deliver, and which random numbers are drawn on the way."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from lightning_ddp_guard.checks.sampling import chain, randomness, rules
-from lightning_ddp_guard.checks.sampling.order import OrderTracker, Verdict
-from lightning_ddp_guard.checks.sampling.overlap import LoaderJudge
+from lightning_ddp_guard.checks.sampling import chain
+from lightning_ddp_guard.checks.sampling.chain import Counters
+from lightning_ddp_guard.checks.sampling.judges.layout import SampledItems, ShowItems
+from lightning_ddp_guard.checks.sampling.judges.randomness import Drawn, Draws
+from lightning_ddp_guard.checks.sampling.judges.samples import LoaderPast
+from lightning_ddp_guard.checks.sampling.order import OrderTracker
 from lightning_ddp_guard.checks.sampling.rules import (
     DroppedSamples,
     DuplicatedData,
@@ -15,154 +16,150 @@ from lightning_ddp_guard.checks.sampling.rules import (
     SharedRandomness,
 )
 from lightning_ddp_guard.checks.sampling.tracker import Tracker
-from lightning_ddp_guard.compat import loaders
-from lightning_ddp_guard.compat.patches import Patches
-from lightning_ddp_guard.core.finding import SEVERITIES
-from lightning_ddp_guard.runtime.check import BATCH, EPOCH_END, Check, Judgement, Passed
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.record import Memo, Message, Record
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps import loaders, randomness
+from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
+from lightning_ddp_guard.taps.patches import Call, replaced
 
 
-class Delivery(Check):
+class Delivery(Observer):
+    """An epoch is followed if it is audited, or comes right after one that is."""
+
     rules = (RepeatedEpochOrder, DuplicatedData, OverlappingShards, DroppedSamples, SharedRandomness)
     no_evidence = "too few epochs or batches were delivered, or their samples cannot be read"
     needs_own_data = True
 
-    def attach(self) -> None:
-        run = self.run
-        self._device = run.trainer.strategy.root_device
-        self._taps = loaders.LoaderPatches(run.patches)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._indices, self._epoch_taps = IndexTaps(self.taps), self.taps.nested()
+        self._note_draw = self.taps.contain(self._note_counters)
         self._trackers: list[Tracker] = []
-        self._counters: dict[int, dict[int, int | None]] = {}  # by loader: its links' epochs when it last drew
-        self._witness: randomness.WorkerWitness | None = None
+        self._counters: dict[int, Counters] = {}  # by loader, as of when it began to draw
+        self._following, self._last_was_audited = True, False
         self._sent_at = 0
-        self._described = False
-        self._drawn: dict[str, list[int] | None] = {"training_step": None, "the loader": None}
-        self._states: tuple[int, list[int]] | None = None  # after the audit of that batch
-        self._at_batch_start: list[int] = []
-        self._judges: list[LoaderJudge] = []  # on rank 0
-        loaders.on_sampler_injection(run.trainer, run.patches, run.shielded(self, self._tap))
-        loaders.before_transfer(run.trainer, run.patches, run.shielded(self, self._note_batch))
+        self._draws = _DrawWatcher(self)
+        self.listen(events.LoaderPrepared, self._follow)
+        self.listen(events.EpochStarts, self._epoch_starts)
+        self.listen(events.BatchesEnded, self._batches_ended)
+        self.listen(events.StateIsSaved, self._save)
 
-    def _order_for(self, position: int) -> OrderTracker:
-        run, saved = self.run, None
-        if run.resumed is not None:
-            orders = run.resumed.get("epoch_orders", []) if run.rank == 0 else []  # a checkpoint holds rank 0's
-            saved = orders[position] if position < len(orders) else {}
-        return OrderTracker(run.world_size, bool(run.trainer.overfit_batches), saved)
+    def _follow(self, event: events.LoaderPrepared) -> None:
+        if event.training:
+            self._indices.follow(event.prepared, self._draw)
+            self._draws.follow(event.prepared)
 
-    def _tap(self, given: Any, loader: Any, training: bool) -> None:
-        if training and (patches := self._taps.fresh(loader)):
-            if not loaders.is_stream(loader):
-                loaders.tap_indices(loader, patches, partial(self._draw, loader))
-            if loader.num_workers and self._witness is None:
-                self._witness = randomness.WorkerWitness(loader.collate_fn)
-                loaders.around_new_iterators(loader, patches, partial(self._with_witness, loader))
-
-    def _with_witness(self, loader: Any, original: Callable[[], Any]) -> Any:
-        with Patches() as briefly:
-            if self.run.count == 0:
-                briefly.set(loader, "collate_fn", self._witness)
-            return original()
-
-    def _draw(self, loader: Any, source: Iterable[Any]) -> Iterator[Any]:
-        def noting(batches: Iterator[Any]) -> Iterator[Any]:
-            self.run.shielded(self, self._note_draw)(loader)
+    def _draw(self, loader: Loader, source: Iterable[object]) -> Iterator[object]:
+        def noting(batches: Iterator[object]) -> Iterator[object]:
+            self._note_draw(loader)
             yield from batches
 
         return noting(iter(source))
 
-    def _note_draw(self, loader: Any) -> None:
-        self._counters[id(loader)] = chain.epoch_counters(loader)
+    def _note_counters(self, loader: Loader) -> None:
+        if self._following:
+            self._counters[id(loader)] = chain.epoch_counters(loader)
 
-    def epoch_starts(self) -> None:
-        live = loaders.training_loaders(self.run.trainer)
-        self._taps.keep_only(live)
-        self._counters = {id(loader): self._counters[id(loader)] for loader in live if id(loader) in self._counters}
-        while len(self._trackers) < len(live):
-            self._trackers.append(Tracker(self.run.world_size, self._order_for(len(self._trackers))))
-        del self._trackers[len(live) :]
-        for tracker, loader in zip(self._trackers, live):
-            tracker.begin_epoch(loader, self.run.trainer.current_epoch)
-
-    def _note_batch(self, batch: Any) -> None:
-        """The batch is read while it is still on the host, and before anything changes it in place."""
-        trainer = self.run.trainer
-        if not loaders.transfers_training_batch(trainer):
+    def _epoch_starts(self, epoch: events.EpochStarts) -> None:
+        live = self.job.training_loaders()
+        self._indices.keep_only(live)
+        self._epoch_taps.remove()
+        self._following, self._last_was_audited = epoch.audited or self._last_was_audited, epoch.audited
+        if not self._following:
             return
+        self._counters = {id(loader): self._counters[id(loader)] for loader in live if id(loader) in self._counters}
+        self._trackers = [*self._trackers[: len(live)], *map(self._new_tracker, range(len(self._trackers), len(live)))]
+        for tracker, loader in zip(self._trackers, live):
+            tracker.begin_epoch(loader, self.job.epoch)
+        self.listen(events.BatchDelivered, self._note_batch, self._epoch_taps)
+
+    def _new_tracker(self, position: int) -> Tracker:
+        name, resumed, trainer, saved = f"train loader {position}", self.job.resumed, self.job.trainer, None
+        if resumed is not None:
+            orders = resumed.get("epoch_orders", []) if self.rank == 0 else []  # a checkpoint holds rank 0's
+            saved = orders[position] if position < len(orders) else {}
+        return Tracker(name, self.world_size, OrderTracker(name, bool(trainer and trainer.overfits), saved))
+
+    def _note_batch(self, event: events.BatchDelivered) -> None:
+        iterators = self.job.training_iterators()
         for position, tracker in enumerate(self._trackers):
-            delivered = loaders.delivered_indices(trainer, position)
+            delivered = loaders.delivered_indices(iterators[position]) if position < len(iterators) else None
             if not tracker.passes_over(delivered):
-                part = loaders.split_by_loader(trainer, batch)[position]
+                part = self.job.split_by_loader(event.batch)[position]
                 tracker.note(part, delivered, self._counters.pop(id(tracker.loader), None))
 
-    def batches_ended(self) -> None:
+    def _batches_ended(self, _: events.BatchesEnded) -> None:
         for tracker in self._trackers:
-            tracker.end_epoch()
+            tracker.order.close()
 
-    def watch(self, patches: Patches) -> None:
-        run = self.run
-        self._at_batch_start = randomness.digests(self._device)
-        # The first fetch of an epoch also shuffles, and an evaluation may lie between two batches.
-        if self._states and self._states[0] == run.count - 1 and run.position.batch > 0:
-            self._drawn["the loader"] = randomness.drawn_from(self._states[1], self._at_batch_start)
-
-    def evaluation_starts(self) -> None:
-        self._states = None
-
-    def save(self, state: dict[str, Any]) -> None:
+    def _save(self, event: events.StateIsSaved) -> None:
         if self._trackers:
-            state["epoch_orders"] = [tracker.order.history for tracker in self._trackers]
+            event.state["epoch_orders"] = [tracker.order.history for tracker in self._trackers]
 
-    def observe(self, point: str) -> dict[str, Any] | None:
-        if point not in (BATCH, EPOCH_END) or not self.run.count:
-            return None
-        if point == BATCH:
-            self._states = self.run.count, randomness.digests(self._device)
-            self._drawn["training_step"] = randomness.drawn_from(self._at_batch_start, self._states[1])
-        if self._witness is not None:
-            self._drawn["the loader"] = self._witness.drawn.tolist()
+    def observe(self, point: Point) -> Iterator[Record]:
+        count = self.progress.count
+        if point not in (Point.BATCH, Point.EPOCH_END) or not count:
+            return
+        draws = self._draws.record(after_batch=point is Point.BATCH)
+        yield draws
         # Samples are sent ever more rarely within an epoch, at the same audits on every rank.
-        due = point == EPOCH_END or self.run.count >= 2 * self._sent_at
-        self._sent_at = self.run.count if due and point == BATCH else self._sent_at
-        record = {
-            "layouts": None if self._described else [tracker.layout() for tracker in self._trackers],
-            "samples": [tracker.samples() if due else None for tracker in self._trackers],
-            "orders": [tracker.order.take_verdict() for tracker in self._trackers],
-            "drawn": self._drawn,
-        }
-        self._described = True
-        return record
+        due = point is Point.EPOCH_END or count >= 2 * self._sent_at
+        for tracker in self._trackers:
+            if not self._sent_at:
+                yield tracker.describe()
+            if due and (samples := tracker.samples(draws.loader)):
+                yield samples
+            yield tracker.order.take_news()
+        self._sent_at = count if due and (point is Point.BATCH or not self._sent_at) else self._sent_at
 
-    def judge(self, point: str, records: list[dict[str, Any]]) -> Judgement:
-        if all(record["layouts"] for record in records):
-            columns = enumerate(zip(*(record["layouts"] for record in records)))
-            self._judges = [LoaderJudge(f"train loader {index}", list(layouts)) for index, layouts in columns]
-            for judge in self._judges:
-                yield from judge.judge_layout()
-                yield from [] if judge.layouts[0]["stream"] else [Passed(DroppedSamples)]
-        shared = {place: randomness.is_shared([r["drawn"][place] for r in records]) for place in self._drawn}
-        if places := [place for place, is_shared in shared.items() if is_shared]:
-            yield rules.shared_randomness(places, len(records))
-        elif shared["training_step"] is not None:
-            yield Passed(SharedRandomness)
-        for judge, seen in zip(self._judges, zip(*(record["samples"] for record in records))):
-            if all(seen):
-                yield from judge.judge_samples(list(seen), tags_count=shared["the loader"] is False)
-                if all(len(set(zip(s["indices"], s["contents"]))) > 1 for s in seen):
-                    yield from map(Passed, (DuplicatedData, OverlappingShards))
-        for judge, verdicts in zip(self._judges, zip(*(record["orders"] for record in records))):
-            yield from _judge_order(judge, verdicts)
+    def hear(self, message: Message | Memo) -> Iterator[Record]:
+        for tracker in self._trackers:
+            if isinstance(message, LoaderPast) and message.loader == tracker.name:
+                tracker.past = message
+            elif isinstance(message, ShowItems) and message.loader == tracker.name and tracker.members:
+                ids = tracker.members.ids.tolist() if self.rank in message.asked else []
+                yield SampledItems(tracker.name, tracker.shape, tracker.members.named, ids)
 
 
-def _judge_order(judge: LoaderJudge, verdicts: Sequence[Verdict | None]) -> Judgement:
-    repeats = {rank: verdict for rank, verdict in enumerate(verdicts) if verdict and verdict["severity"]}
-    if not repeats:
-        yield from [Passed(RepeatedEpochOrder)] if all(verdicts) else []
-        return
-    worst = max(repeats.values(), key=lambda verdict: SEVERITIES.index(verdict["severity"]))
-    if worst["replayed"] is not None:
-        workers = bool(judge.layouts[0]["workers"])
-        yield rules.replayed_on_resume(judge.name, worst["epoch"], worst["replayed"], worst["culprit"], workers)
-    else:
-        yield rules.repeated_order(
-            worst["severity"], judge.name, worst["epoch"], worst["culprit"], worst["why"], list(repeats)
-        )
+class _DrawWatcher:
+    """Which generators the step and the loader draw from."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._taps, self._progress, self._device = observer.taps, observer.progress, observer.job.device
+        self._in_step: Drawn = None
+        self._in_loader: Drawn = None
+        self._at_batch_start: list[int] = []
+        self._after_audit: tuple[int, list[int]] | None = None  # with the number of that batch
+        self._in_workers: randomness.WatchedCollate | None = None
+        observer.listen(events.WatchedBatchStarts, self._batch_starts)
+        observer.listen(events.EvaluationStarts, self._forget)
+
+    def follow(self, loader: object) -> None:
+        if self._in_workers is not None or not loaders.has_plain_iterator(loader) or not loader.num_workers:
+            return
+        self._in_workers = collate = randomness.WatchedCollate(loader.collate_fn)
+        wanted = id(loader)
+
+        def make_iterator(make: Call, made_for: Loader) -> None:
+            if id(made_for) == wanted and self._progress.count == 0:
+                with replaced(made_for, "collate_fn", collate):
+                    make(made_for)
+
+        loaders.around_new_iterators(self._taps, make_iterator)
+
+    def _batch_starts(self, _: events.WatchedBatchStarts) -> None:
+        self._at_batch_start = randomness.digests(self._device)
+        # The first fetch of an epoch also shuffles.
+        if self._after_audit and self._after_audit[0] == self._progress.count - 1 and self._progress.batch > 0:
+            self._in_loader = randomness.drawn_from(self._after_audit[1], self._at_batch_start)
+
+    def _forget(self, _: events.EvaluationStarts) -> None:
+        self._after_audit = None
+
+    def record(self, after_batch: bool) -> Draws:
+        if after_batch:
+            self._after_audit = self._progress.count, randomness.digests(self._device)
+            self._in_step = randomness.drawn_from(self._at_batch_start, self._after_audit[1])
+        return Draws(self._in_step, self._in_workers.drawn() if self._in_workers else self._in_loader)

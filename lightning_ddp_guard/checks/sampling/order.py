@@ -1,149 +1,105 @@
-"""Follows the start of each epoch of one loader, and says when it repeats."""
+"""Follows the start of each epoch of one loader, and notes how it compares with the one before."""
 
 import itertools
 import math
-from typing import Any, TypedDict
+from dataclasses import replace
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_ddp_guard.checks.sampling import chain
-from lightning_ddp_guard.compat import loaders
-from lightning_ddp_guard.runtime.fingerprint import combine
+from lightning_ddp_guard.checks.sampling.chain import Counters
+from lightning_ddp_guard.checks.sampling.judges.order import EpochOrder, Repeat, Resume
+from lightning_ddp_guard.taps import loaders
+from lightning_ddp_guard.taps.fingerprint import combine
 
 BATCHES = 8
 ITEMS = 256
-CHANCE = 1e-5
 KEPT_EPOCHS = 4  # the first ones and the latest ones, in a checkpoint
 
 
-class Verdict(TypedDict):
-    epoch: int
-    severity: Any  # empty where the order changed
-    why: str
-    culprit: str
-    replayed: int | None
-
-
 class OrderTracker:
-    def __init__(self, world_size: int, overfits: bool, saved: dict[str, str] | None) -> None:
-        self._world_size, self._overfits = world_size, overfits
-        self._resumed = saved is not None
+    def __init__(self, name: str, overfits: bool, saved: dict[str, str] | None) -> None:
+        self._name, self._overfits, self._resumed = name, overfits, saved is not None
         self.history: dict[str, str] = dict(saved or {})  # the digest of each epoch's start
-        self.verdict: Verdict | None = None
         self.varies = False
-        self._last: tuple[str, dict[int, int | None]] | None = None
+        self.wants_more = False
+        self.counters: Counters = {}  # as the sampler began to draw
+        self._news = EpochOrder(name)
+        self._last: tuple[int, str, Counters] | None = None
         self._surprise = 0.0
+
+    def begin(self, loader: object, epoch: int) -> None:
+        self._loader, self._epoch, self.wants_more = loader, epoch, True
         self._items: list[int] = []
-        self._batches = 0
-        self._counters: dict[int, int | None] = {}
-        self._open = False
+        self._batches, self._by_index = 0, False
 
-    def begin(self) -> None:
-        self._items, self._batches, self._open = [], 0, True
-
-    def note_counters(self, counters: dict[int, int | None]) -> None:
-        self._counters = counters
-
-    def take_verdict(self) -> Verdict | None:
-        verdict, self.verdict = self.verdict, None
-        return verdict
-
-    def wants_more(self) -> bool:
-        return self._open
-
-    def add(self, items: list[int], loader: Any, epoch: int, by_index: bool) -> None:
+    def add(self, items: list[int], by_index: bool) -> None:
         self._items += items
-        self._batches += 1
+        self._batches, self._by_index = self._batches + 1, by_index
         if self._batches >= BATCHES or len(self._items) >= ITEMS:
-            self.close(loader, epoch, by_index)
+            self.close()
 
-    def close(self, loader: Any, epoch: int, by_index: bool) -> None:
-        was_open, self._open = self._open, False
+    def take_news(self) -> EpochOrder:
+        news, self._news = self._news, EpochOrder(self._name)
+        return news
+
+    def close(self) -> None:
+        was_open, self.wants_more = self.wants_more, False
         if not was_open or len(set(self._items)) < 2:
             return
         digest, last = combine(self._items), self._last
-        self._last = digest, self._counters
-        shuffler = chain.shuffler(loader)
-        culprit = (
-            shuffler
-            if shuffler is not None
-            else (
-                loader
-                if not hasattr(loader, "dataset")
-                else loader.dataset
-                if loaders.is_stream(loader)
-                else loaders.sampler_of(loader)
-            )
-        )
-        verdict: Verdict = {
-            "epoch": epoch,
-            "severity": "",
-            "why": "",
-            "culprit": type(culprit).__name__,
-            "replayed": None,
-        }
-        if last is None:
-            replayed = self._replayed_epoch(loader, shuffler, digest, epoch, by_index) if self._resumed else None
-            self.verdict = None if replayed is None else verdict | {"severity": "warning", "replayed": replayed}
-        elif digest != last[0]:
-            self.verdict, self._surprise, self.varies = verdict, 0.0, True
-        else:
-            self._surprise += self._information(loader, by_index)
-            severity, why = self._judge_repeat(loader, shuffler, last[1], by_index)
-            self.verdict = verdict | {"severity": severity, "why": why} if why else None
-        self.history[str(epoch)] = digest
+        self._last = self._epoch, digest, self.counters
+        if last is None and self._resumed and self._epoch and not self._overfits:
+            self._news = replace(self._about_the_loader(), resume=self._resume(digest))
+        elif last is not None and last[0] == self._epoch - 1:
+            if digest != last[1]:
+                self._news, self._surprise, self.varies = EpochOrder(self._name, changed=True), 0.0, True
+            else:
+                self._surprise += self._information()
+                self._news = replace(self._about_the_loader(), repeat=self._repeat(last[2]))
+        self.history[str(self._epoch)] = digest
         epochs = sorted(self.history, key=int)
-        self.history = {e: self.history[e] for e in (*epochs[:KEPT_EPOCHS], *epochs[-KEPT_EPOCHS:])}
+        self.history = {epoch: self.history[epoch] for epoch in (*epochs[:KEPT_EPOCHS], *epochs[-KEPT_EPOCHS:])}
 
-    def _information(self, loader: Any, by_index: bool) -> float:
+    def _about_the_loader(self) -> EpochOrder:
+        loader, culprit = self._loader, chain.shuffler(self._loader)
+        has_shuffler = culprit is not None
+        if loaders.is_sampled(loader) and not has_shuffler:
+            culprit = loaders.sampler_of(loader)
+        elif not has_shuffler:
+            culprit = loader.dataset if isinstance(loader, DataLoader) and not loaders.is_indexed(loader) else loader
+        workers = bool(getattr(loader, "num_workers", 0))
+        return EpochOrder(self._name, self._epoch, type(culprit).__name__, has_shuffler, self._by_index, workers)
+
+    def _information(self) -> float:
         """Minus the log of the chance that a shuffle gives this start again."""
-        batches = getattr(loader, "batch_sampler", None)
-        if by_index and batches is not None and type(batches) is not BatchSampler:  # it may shuffle whole batches only
-            count = max(len(loader) if loaders.has_length(loader) else 0, self._batches)
+        batches = getattr(self._loader, "batch_sampler", None)
+        if self._by_index and batches is not None and type(batches) is not BatchSampler:
+            count = max(loaders.length_of(self._loader) or 0, self._batches)  # it may shuffle whole batches only
             return math.lgamma(count + 1) - math.lgamma(count - self._batches + 1)
         # Falls in the sequence, so that runs of neighbours count for nothing.
         firsts = list(dict.fromkeys(self._items))
         return math.lgamma(2 + sum(a > b for a, b in itertools.pairwise(firsts)))
 
-    def _is_beyond_chance(self, information: float) -> bool:
-        return information > math.log(self._world_size / CHANCE)
+    def _repeat(self, before: Counters) -> Repeat:
+        loader, links, shuffler = self._loader, chain.links(self._loader), chain.shuffler(self._loader)
+        held = {place: epoch for place, epoch in self.counters.items() if place < len(links)}
+        moved = {id(links[place]) for place, epoch in held.items() if epoch != before.get(place)}
+        counted = {id(links[place]) for place, epoch in held.items() if epoch is not None}
+        deciding = [loaders.sampler_of(loader)] if self._by_index else links
+        return Repeat(
+            overfits=self._overfits,
+            surprise=self._surprise,
+            shuffler_epoch="moved" if id(shuffler) in moved else "stood" if id(shuffler) in counted else "",
+            shuffler_takes_epoch=chain.takes_epoch(shuffler),
+            stale_in_workers=bool(getattr(loader, "persistent_workers", False)) and not chain.shares_epoch(shuffler),
+            dataset_moved=bool(moved - set(map(id, chain.links(loader, datasets=False)))),
+            says_unshuffled=any(chain.shuffles(link) is False for link in deciding),
+            has_shuffling_code=any(chain.shuffles(link) is None and chain.permutes(link) for link in links),
+        )
 
-    def _judge_repeat(
-        self, loader: Any, shuffler: Any, before: dict[int, int | None], by_index: bool
-    ) -> tuple[str, str]:
-        links = chain.links(loader)
-        moved = {id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch != before.get(i)}
-        counted = {id(links[i]) for i, epoch in self._counters.items() if i < len(links) and epoch is not None}
-        sampling = {id(link) for link in chain.links(loader, datasets=False)}
-        if self._overfits:
-            return "info", "fixed"
-        if shuffler is not None and id(shuffler) in counted - moved:
-            return "error", "stale"
-        if by_index and moved - sampling:
-            return "", "moved"  # the dataset may map these indices to other samples each epoch
-        if not self._is_beyond_chance(self._surprise):
-            return ("info", "fixed") if shuffler is None else ("", "")
-        if shuffler is None:
-            seeded = any(chain.shuffles(link) is None and chain.permutes(link) for link in links)
-            said_no = any(
-                chain.shuffles(link) is False for link in links if link is loaders.sampler_of(loader) or not by_index
-            )
-            return ("warning", "unclear") if not said_no and (by_index or seeded) else ("info", "fixed")
-        if id(shuffler) in moved and not by_index:
-            if getattr(loader, "persistent_workers", False) and not chain.shares_epoch(shuffler):
-                return "error", "workers"
-            return "info", "fixed"  # a stream may shuffle a few whole shards only
-        return "error", "stale" if chain.takes_epoch(shuffler) and id(shuffler) not in moved else "reseeded"
-
-    def _replayed_epoch(self, loader: Any, shuffler: Any, digest: str, epoch: int, by_index: bool) -> int | None:
-        if self._overfits or not epoch:
-            return None
-        links = chain.links(loader)
-        held = next((e for i, e in self._counters.items() if i < len(links) and links[i] is shuffler), None)
-        if by_index and held == 0:
-            return 0
-        earlier = {int(e): d for e, d in self.history.items() if int(e) < epoch}
-        varied = len(set(earlier.values())) > 1 or (shuffler is not None and len(earlier) == 1)
-        if varied and self._is_beyond_chance(self._information(loader, by_index)):
-            return next((e for e, d in earlier.items() if d == digest), None)
-        return None
+    def _resume(self, digest: str) -> Resume:
+        links, shuffler = chain.links(self._loader), chain.shuffler(self._loader)
+        held = next((e for place, e in self.counters.items() if place < len(links) and links[place] is shuffler), None)
+        earlier = {int(epoch): start for epoch, start in self.history.items() if int(epoch) < self._epoch}
+        return Resume(held, digest, earlier, self._information())

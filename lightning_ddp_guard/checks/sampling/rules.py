@@ -23,8 +23,9 @@ class RepeatedEpochOrder(Rule, family=FAMILY, repairable=True):
 
     Fix: call `set_epoch(self.current_epoch)` on the object that the finding names, in `on_train_epoch_start`.
 
-    The repair calls `set_epoch` on every sampler, batch sampler and dataset in the chain that nothing else
-    advances, restarts persistent workers whose dataset changed, and remakes the first iterator after a resume.
+    The repair calls `set_epoch` on every sampler, batch sampler, stream and self-shuffling dataset in the chain,
+    restarts persistent workers whose dataset changed, and remakes the first iterator after a resume. It leaves
+    an object alone once the job has called `set_epoch` on it during training.
     """
 
 
@@ -60,7 +61,7 @@ class OverlappingShards(Rule, family=FAMILY, repairable=True):
     """
 
 
-class DroppedSamples(Rule, family=FAMILY):
+class DroppedSamples(Rule, family=FAMILY, needs_trainer=True):
     """Data that is already sharded is sharded again.
 
     A warning when the user's sampler, or a dataset that was cut by rank, gives each rank its own share and
@@ -70,7 +71,7 @@ class DroppedSamples(Rule, family=FAMILY):
     """
 
 
-class OverriddenSampler(Rule, family=FAMILY):
+class OverriddenSampler(Rule, family=FAMILY, needs_trainer=True):
     """Lightning's injected sampler changed what the loader delivers.
 
     A warning when it changes which samples come, or the batch size; a note when only their order. Lightning
@@ -87,8 +88,9 @@ class SplitLeak(Rule, family=FAMILY):
 
     An error when the ranks split the data differently, as an unseeded `random_split` does; a note when the
     two sets overlap in the same way on all ranks. Items are known by their file names, rows or indices, for
-    `Subset`, `ConcatDataset`, lists, tensors and datasets that hold such, up to a million items (200,000
-    rows). It samples 64 validation items. Where only indices are known, it is a warning.
+    `Subset`, `ConcatDataset`, lists, tensors and datasets that hold such. It looks for 64 to 2,048 validation
+    items among up to 8,192 training items, which shows a leak in sets of up to about a million. Memory-mapped
+    data is not read. Where only indices are known, it is a warning.
 
     Fix: split with a fixed generator, `random_split(data, sizes, torch.Generator().manual_seed(0))`,
     and sort any listing first.
@@ -238,7 +240,7 @@ def split_leak(severity: Severity, loader: str, owner: int, hits: Sequence[int],
         if same
         else f"The ranks split the data differently, so rank {owner} validates on samples that others train on.",
         ranks=ranks.evidence(
-            [f"trains on {count} of {sampled} sampled from rank {owner}'s validation" for count in hits]
+            [f"trains on {count} of {sampled:,} sampled from rank {owner}'s validation" for count in hits]
         ),
         consequence="Validation scores are too good.",
         fix="split with one fixed generator, as in random_split(data, sizes, torch.Generator().manual_seed(0)),"

@@ -1,64 +1,54 @@
 """Asks every rank whether it trains on a sample of another's validation items."""
 
-from typing import Any
+from collections.abc import Iterator
 
-from lightning_ddp_guard.checks.sampling import rules
+from lightning_ddp_guard.checks.sampling.judges.splits import (
+    FoundInTraining,
+    LookInTraining,
+    ShowValidationItems,
+    ValidationItems,
+    ValidationSet,
+)
 from lightning_ddp_guard.checks.sampling.members import Members, members_drawn_by
 from lightning_ddp_guard.checks.sampling.rules import SplitLeak
-from lightning_ddp_guard.compat import loaders
-from lightning_ddp_guard.core import ranks
-from lightning_ddp_guard.runtime.check import EVALUATION_END, FIRST_BATCH, Ask, Check, Judgement, Passed
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.record import Memo, Message, Record
+from lightning_ddp_guard.engine.observer import Context, Observer
 
-SAMPLED = 64
+SOUGHT = 64  # validation items; more where only a part of the training set is read
+MAX_SOUGHT = 2048
 
 
-class SameSplit(Check):
+class SameSplit(Observer):
     rules = (SplitLeak,)
     no_evidence = "there is no validation set whose items can be told apart"
 
-    def attach(self) -> None:
-        self._done = False
-        self._trained: list[Members] = []
-        self._samples: list[list[int]] = []
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._trained: list[Members] | None = None
+        self._unjudged: dict[str, Members] = {}
 
-    def observe(self, point: str) -> list[Any] | None:
-        trainer = self.run.trainer
-        self._trained = []  # up to 8 MB each, and needed for one round
-        if self._done or point not in (FIRST_BATCH, EVALUATION_END) or not self.run.count or trainer.overfit_batches:
-            return None
-        if not (validation := loaders.evaluation_loaders(trainer)):
-            return None
-        self._done = True
-        self._trained = [found for loader in loaders.training_loaders(trainer) if (found := members_drawn_by(loader))]
-        validated = [members_drawn_by(loader) for loader in validation]
-        # Positions mean the same only in cuts of one dataset.
-        usable = [m if m and self._trained and (m.by_content or m.named) else None for m in validated]
-        self._samples = [m.sample(SAMPLED) if m else [] for m in usable]
-        return [m and m.summary() for m in usable]
+    def observe(self, point: Point) -> Iterator[ValidationSet]:
+        trainer = self.job.trainer
+        if point in (Point.FIRST_BATCH, Point.EVALUATION_END) and self.progress.count:
+            if self._trained is None and not (trainer and trainer.overfits) and self.job.evaluation_loaders():
+                self._read_datasets()
+            yield from (ValidationSet(name, members.set_digest()) for name, members in self._unjudged.items())
 
-    def answer(self, question: dict[str, Any]) -> Any:
-        if "owner" in question:
-            return self._samples[question["loader"]] if question["owner"] == self.run.rank else None
-        return max(members.holds(question["ids"]) for members in self._trained)
+    def _read_datasets(self) -> None:
+        self._trained = [found for loader in self.job.training_loaders() if (found := members_drawn_by(loader))]
+        for index, loader in enumerate(self.job.evaluation_loaders() if self._trained else ()):
+            # Positions mean the same only in cuts of one dataset.
+            if (members := members_drawn_by(loader)) and (members.by_content or members.named):
+                self._unjudged[f"validation loader {index}"] = members
 
-    def judge(self, point: str, records: list[list[Any]]) -> Judgement:
-        for index, summaries in enumerate(zip(*records)):
-            if not all(summaries):
-                continue
-            # Where some ranks agree, the odd one out is the one to ask about.
-            owner = (
-                ranks.odd_ranks([summary["items"] for summary in summaries])[0]
-                if len({s["items"] for s in summaries}) > 1
-                else 0
-            )
-            ids = (yield Ask({"owner": owner, "loader": index}))[owner]
-            hits = yield Ask({"ids": ids})
-            name = f"validation loader {index}"
-            if max(hits) >= max(2, len(ids) / 8) and hits[owner] <= max(hits) / 4:
-                yield rules.split_leak(
-                    "error" if summaries[0]["by_content"] else "warning", name, owner, hits, len(ids)
-                )
-            elif min(hits):
-                yield rules.split_leak("info", name, owner, hits, len(ids))
-            else:
-                yield Passed(SplitLeak)
+    def hear(self, message: Message | Memo) -> Iterator[Record]:
+        trained = self._trained or []
+        coverage = min(members.coverage for members in trained)
+        if isinstance(message, ShowValidationItems):
+            count = min(MAX_SOUGHT, round(SOUGHT / coverage)) if message.owner == self.rank else 0
+            yield ValidationItems(message.loader, self._unjudged[message.loader].some(count))
+        elif isinstance(message, LookInTraining):
+            hits = max(members.holds(message.ids) for members in trained)
+            by_content = self._unjudged.pop(message.loader).by_content
+            yield FoundInTraining(message.loader, message.owner, len(message.ids), hits, coverage, by_content)

@@ -1,12 +1,11 @@
 """The peak and the end of a schedule, found with a few hundred probes however long it is."""
 
-import math
 from collections.abc import Callable
 
-from lightning_ddp_guard.compat.schedulers import Curve
+from lightning_ddp_guard.taps.schedulers import Curve
 
 GRID = 96
-LONGEST = 1 << 26
+LONGEST_WARM_UP = 1 << 17  # steps, or many times the run
 
 Height = Callable[[int], float]
 
@@ -29,11 +28,11 @@ def _grid(stop: int) -> list[int]:
 
 
 def peak_step(height: Height, run_length: int) -> int | None:
-    """Where the schedule is highest. A warm-up is followed past the end of the run."""
-    stop = max(run_length, 2)
-    while stop < LONGEST and height(2 * stop) > height(stop) >= height(stop // 2) >= height(0):
+    """Where the schedule is highest. A warm-up is followed past the end of the run; None for one that goes on."""
+    stop, limit = max(run_length, 2), max(LONGEST_WARM_UP, 8 * run_length)
+    while stop < limit and height(2 * stop) > height(stop) >= height(stop // 2) >= height(0):
         stop *= 2
-    if stop >= LONGEST:
+    if stop >= limit:
         return None
     steps = _grid(2 * stop if height(stop + 1) > height(stop) >= height(0) else stop)
     for _ in range(4):
@@ -47,26 +46,33 @@ def decay_length(height: Height, horizon: int) -> int | None:
     """The step at which a smooth decay reaches its floor. None for cycles, staircases and endless decay."""
     steps = _grid(horizon)
     values = [height(step) for step in steps]
-    top, floor = max(values), min(values[values.index(max(values)) :])
-    near_floor = floor + 0.02 * (top - floor)
-    first_top = next(index for index, value in enumerate(values) if value >= top - 0.02 * (top - floor))
-    low = next((step for step, value in zip(steps[first_top:], values[first_top:]) if value <= near_floor), None)
-    if top == floor or low is None:
+    top = max(values)
+    floor = min(values[values.index(top) :])
+    margin = 0.02 * (top - floor)
+    start = next(index for index, value in enumerate(values) if value >= top - margin)
+    low = next(index for index in range(start, len(steps)) if values[index] <= floor + margin)
+    if top == floor or (end := _bottom(height, steps[max(low - 1, 0) :])) is None or height(end) > floor + margin:
         return None
-    # The bottom is the first step that the next one does not undercut.
-    low = steps[max(steps.index(low) - 1, 0)]
-    high = next((step for step in steps if step > low and height(step + 1) >= height(step)), None)
-    if high is None:
-        return None
-    while high - low > 1:
+    return (
+        end if _falls_at_every_step(height, steps[values.index(top)], end) and _ends_gently(height, top, end) else None
+    )
+
+
+def _bottom(height: Height, steps: list[int]) -> int | None:
+    """The first step that the next one does not undercut."""
+    low, high = steps[0], next((step for step in steps[1:] if height(step + 1) >= height(step)), None)
+    while high is not None and high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if height(middle + 1) < height(middle) else (low, middle)
-    drop, near = top - height(high), max(1, high // 20)
-    before, after = height(high - near) - height(high), height(high + near) - height(high)
-    smooth = 1e-5 * drop < before < 0.3 * drop + 2 * drop / high
-    rebounds = after > 0.5 * drop * near / high
-    return high if smooth and not rebounds and height(high) <= near_floor else None
+    return high
 
 
-def is_about(ratio: float, target: float) -> bool:
-    return math.isclose(ratio, target, rel_tol=0.15)
+def _falls_at_every_step(height: Height, start: int, end: int) -> bool:
+    """Looked at just before the end, since a plateau may come first."""
+    return end - start > 2 and all(height(step + 1) < height(step) for step in range(max(start, end - 4), end))
+
+
+def _ends_gently(height: Height, top: float, end: int) -> bool:
+    drop, near = top - height(end), max(1, end // 20)
+    before, after = height(end - near) - height(end), height(end + near) - height(end)
+    return 1e-5 * drop < before < 0.3 * drop + 2 * drop / end and after <= 0.5 * drop * near / end

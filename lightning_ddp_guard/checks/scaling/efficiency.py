@@ -1,115 +1,127 @@
 """Measures each rank's own gradient norm, and the norm of the average, on audited steps."""
 
-import math
-from collections import deque
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor, nn
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
-from lightning_ddp_guard.checks.scaling import noise, rules
+from lightning_ddp_guard.checks.scaling.judges.efficiency import EarlierNorms, GradientNorms
 from lightning_ddp_guard.checks.scaling.reference import is_adaptive
 from lightning_ddp_guard.checks.scaling.rules import ScalingEfficiency
-from lightning_ddp_guard.compat import ddp, loops
-from lightning_ddp_guard.compat.patches import Patches, Unavailable
-from lightning_ddp_guard.compat.process_group import Collective, tap_collectives
-from lightning_ddp_guard.runtime.check import BATCH, Check, Judgement, Skipped
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.errors import Unavailable
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.record import Memo, Message
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps import autograd, ddp
+from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
+from lightning_ddp_guard.taps.tap import Taps
 
-KEPT_STEPS = 32
+MAX_HELD_BYTES = 16 << 20  # of gradients that DDP would free, having copied them into its buckets
 
 
-class GradientNoise(Check):
+class GradientNoise(Observer):
     rules = (ScalingEfficiency,)
     no_evidence = "too few samples: no step was measured"
     needs_replicas = True
-    sparse: tuple[str, ...] = ("after_backward",)
 
-    def attach(self) -> None:
-        ignored = ddp.ignored_names(self.run.module)
-        self._reduced = [p for n, p in self.run.module.named_parameters() if p.requires_grad and n not in ignored]
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._unread: list[Tensor] = []  # this rank's own gradients, until DDP writes the average over them
+        self._unread_bytes = 0
         self._local: list[Tensor] = []
-        self._measured: tuple[Tensor, Tensor, Any] | None = None
-        self._hooks = Patches()
+        self._measured: tuple[Tensor, Tensor, float] | None = None
         self._synced = 0  # backward passes since the last optimizer step
         self._stepped_at = self._window = 0
-        if self.run.module.automatic_optimization:  # then each step has one synced pass
-            self.sparse += ("before_backward", "before_step")
-        self._norms: deque[tuple[float, float]] = deque(maxlen=KEPT_STEPS)  # on rank 0
+        self._past = EarlierNorms()
+        self._backward_taps = self.batch_taps.nested()
+        self.listen(events.ModelWrapped, self._model_wrapped)
+        self.listen(events.WatchedBatchStarts, self._watch)
+        if not self.job.automatic_optimization:  # then a step's passes may lie in several batches
+            self._count_passes(self.taps)
 
-    def model_wrapped(self) -> None:
-        trainer = self.run.trainer
-        if len(trainer.optimizers) != 1:
+    def _model_wrapped(self, _: events.ModelWrapped) -> None:
+        job, ignored = self.job, ddp.ignored_names(self.job.model)
+        if len(job.optimizers) != 1:
             raise Unavailable("it needs exactly one optimizer")
-        if ddp.uses_local_sgd(trainer) or ddp.has_comm_hook(trainer):
+        if job.uses_local_sgd or ddp.has_comm_hook(job.ddp):
             raise Unavailable("gradients are not plainly averaged")
-        if any(isinstance(m, nn.SyncBatchNorm | SyncBatchNorm) for m in self.run.module.modules()):
+        if any(isinstance(module, nn.SyncBatchNorm | SyncBatchNorm) for module in job.model.modules()):
             raise Unavailable("synchronised BatchNorm couples the ranks' gradients")
+        self._reduced = [p for name, p in job.model.named_parameters() if p.requires_grad and name not in ignored]
+        if any(type(parameter) is not nn.Parameter for parameter in self._reduced):
+            raise Unavailable("some parameters are no plain tensors")
+        self._in_buckets = bool(getattr(job.ddp, "gradient_as_bucket_view", False))
 
-    def watch(self, patches: Patches) -> None:
-        patches.defer(self._hooks.undo)
-        tap_collectives(patches, self.run.shielded(self, self._note_collective))
+    def _count_passes(self, taps: Taps) -> None:
+        self.listen(events.BackwardStarts, self._backward_starts, taps)
+        self.listen(events.OptimizerSteps, self._optimizer_steps, taps)
 
-    def _note_collective(self, call: Collective) -> None:
-        if self.run.position.place == "backward" and call.given.numel() > 1:
-            raise Unavailable("a collective in the backward pass couples the ranks' gradients")
+    def _watch(self, _: events.WatchedBatchStarts) -> None:
+        if self.job.automatic_optimization:
+            self._count_passes(self.batch_taps)
 
-    def before_backward(self, loss: Tensor) -> None:
-        run = self.run
-        if not ddp.backward_syncs(run.trainer):
-            return
-        self._synced += 1
-        # A second synced pass adds to gradients that are averaged already; an epoch's last batch may be short.
-        if run.watching and self._synced == 1 and not (run.trainer.is_last_batch and run.position.batch > 0):
-            self._local, self._measured = [], None
+    def _backward_starts(self, backward: events.BackwardStarts) -> None:
+        self._synced += backward.synced
+        # A second synced pass adds to gradients that are averaged already. A static graph's first is reduced late.
+        usable = self._synced == 1 and not (self._stepped_at == 0 and getattr(self.job.ddp, "static_graph", False))
+        if backward.synced and usable and self.progress.watching and not self.in_short_batch:
+            self._unread, self._local, self._measured, taps = [], [], None, self._backward_taps
+            tap_collectives(taps, self._note_collective)
+            self.listen(events.BackwardEnds, self._backward_ends, taps)
+            self._read_at_the_end = taps.add(self._read)
+            note = taps.add(self._note_gradient)
             for parameter in self._reduced:
                 if parameter.requires_grad:  # this hook runs after accumulation and before DDP's
-                    self._hooks.defer(parameter.register_post_accumulate_grad_hook(self._note_local).remove)
+                    taps.defer(parameter.register_post_accumulate_grad_hook(note).remove)
 
-    def _note_local(self, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            self._local.append(_norm(parameter.grad))
+    def _note_collective(self, call: Collective) -> None:
+        if call.given is not None and call.given.numel() > 1:
+            raise Unavailable("a collective in the backward pass couples the ranks' gradients")
 
-    def after_backward(self) -> None:
-        if self._local:
-            self._hooks.undo()
-            averaged = [_norm(p.grad) for p in self._reduced if p.grad is not None]
-            scaler = loops.loss_scaler(self.run.trainer)
-            scale = scaler.get_scale() if scaler is not None else 1.0
-            self._measured, self._local = (_sum_of_squares(self._local), _sum_of_squares(averaged), scale), []
+    def _note_gradient(self, parameter: Tensor) -> None:
+        if (gradient := parameter.grad) is None:
+            return
+        self._unread.append(gradient)
+        self._unread_bytes += gradient.numel() * gradient.element_size()
+        # One that is sparse, or already lies in a bucket, is reduced in place from now on.
+        if gradient.is_sparse or (
+            self._in_buckets and (self._unread_bytes > MAX_HELD_BYTES or ddp.is_in_a_bucket(gradient))
+        ):
+            self._read()
+        else:
+            autograd.when_backward_ends(self._read_at_the_end)
 
-    def before_step(self, optimizer: Any) -> None:
+    def _read(self) -> None:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        if unread:
+            try:
+                self._local.append(autograd.squared_norm(unread))
+            except Exception:  # out of memory: a norm of the rest alone would be wrong
+                self._backward_taps.remove()
+                raise
+
+    def _backward_ends(self, _: events.BackwardEnds) -> None:
+        self._backward_taps.remove()
+        local, self._local = self._local, []
+        if local and (averaged := [p.grad for p in self._reduced if p.grad is not None]):
+            scale = self.job.scaler.get_scale() if self.job.scaler else 1.0
+            total = sum((part.to(local[0].device) for part in local[1:]), local[0])
+            self._measured = total, autograd.squared_norm(averaged), scale
+
+    def _optimizer_steps(self, _: events.OptimizerSteps) -> None:
         if self._synced > 1:
             self._measured = None
-        self._synced, self._window = 0, self.run.count - self._stepped_at
-        self._stepped_at = self.run.count
+        self._synced, self._window = 0, self.progress.count - self._stepped_at
+        self._stepped_at = self.progress.count
 
-    def observe(self, point: str) -> list[float] | None:
-        if point != BATCH or self._measured is None or self._synced:
-            return None
-        (local, averaged, scale), self._measured = self._measured, None
-        return [float(local) / scale**2, float(averaged) / scale**2]
+    def observe(self, point: Point) -> Iterator[GradientNorms]:
+        if point is Point.BATCH and self._measured is not None and not self._synced:
+            (local, averaged, scale), self._measured, job = self._measured, None, self.job
+            window = job.limits.accumulation if job.automatic_optimization else max(self._window, 1)
+            batch, adaptive = (sum(self.progress.batch_sizes) or 1) * window, is_adaptive(job.optimizers[0])
+            yield GradientNorms(float(local) / scale**2, float(averaged) / scale**2, batch, adaptive, self._past)
 
-    def judge(self, point: str, records: list[list[float]]) -> Judgement:
-        run = self.run
-        local, averaged = sum(record[0] for record in records) / len(records), records[0][1]
-        if math.isfinite(local) and 0 < averaged < math.inf:  # a step that mixed precision skips is not
-            self._norms.append((local, averaged))
-        if (found := noise.estimate(self._norms, run.world_size)) is None:
-            yield Skipped(ScalingEfficiency, rules.too_few_samples(len(self._norms)))
-            return
-        window = run.trainer.accumulate_grad_batches if run.module.automatic_optimization else max(self._window, 1)
-        batch = (sum(run.batch_sizes) or 1) * window
-        scale = found.noise_in_batches(run.world_size)[1] * batch
-        run.note("scaling", asdict(found) | {"noise_scale": scale if math.isfinite(scale) else None})
-        yield rules.scaling_efficiency(found, run.world_size, batch, is_adaptive(run.trainer.optimizers[0]))
-
-
-def _norm(gradient: Tensor) -> Tensor:
-    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
-    return torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-
-
-def _sum_of_squares(norms: list[Tensor]) -> Tensor:
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).square().sum()
+    def hear(self, message: Message | Memo) -> None:
+        if isinstance(message, EarlierNorms):
+            self._past = message

@@ -1,104 +1,78 @@
-"""The run's length against its schedule and its window, and its size against what was asked for."""
+"""Notes how long an epoch is, and how long each schedule."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
-from lightning_ddp_guard.checks.scaling import curves, rules
-from lightning_ddp_guard.checks.scaling.rules import (
-    ScheduleLengthMismatch,
-    ShortAccumulationWindow,
-    WrongWorldSize,
-)
-from lightning_ddp_guard.compat import loops, schedulers
-from lightning_ddp_guard.runtime.check import (
-    BATCH,
-    DATA_READY,
-    EPOCH_END,
-    SETUP,
-    Check,
-    Judgement,
-    Passed,
-    Skipped,
-)
+from lightning_ddp_guard.checks.scaling import curves
+from lightning_ddp_guard.checks.scaling.judges.sizes import ScheduleLength, ScheduleLengths, Window
+from lightning_ddp_guard.checks.scaling.probing import probe
+from lightning_ddp_guard.checks.scaling.rules import ScheduleLengthMismatch, ShortAccumulationWindow
+from lightning_ddp_guard.core.events import BatchStarts, Point
+from lightning_ddp_guard.core.job import Scheduled
+from lightning_ddp_guard.core.record import Record
+from lightning_ddp_guard.engine import lengths
+from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps.schedulers import Curve
 
 BATCHES_TO_LEARN_THE_PACE = 4  # at which manual optimization steps its schedulers
 
 
-class WorldSize(Check):
-    rules = (WrongWorldSize,)
-    stages = ("fit", "validate", "test", "predict")
-    runs_alone = True
-
-    def observe(self, point: str) -> bool | None:
-        return point == SETUP or None
-
-    def judge(self, point: str, records: list[bool]) -> Judgement:
-        trainer = self.run.trainer
-        shards = (getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1)
-        if len(records) < shards:
-            yield rules.wrong_world_size(len(records), trainer.num_devices, trainer.num_nodes)
-        else:
-            yield Passed(WrongWorldSize)
-
-
-class RunLengths(Check):
+class RunLengths(Observer):
     rules = (ScheduleLengthMismatch, ShortAccumulationWindow)
     no_evidence = "the run's length is not known"
 
-    def attach(self) -> None:
-        self._judged: set[str] = set()  # on rank 0
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._window_sent = self._schedules_sent = False
         self._first_steps: list[int] = []
+        self._streamed = math.inf  # batches in an epoch whose length was not declared
+        self._until_known = self.taps.nested()
+        self.listen(BatchStarts, self._batch_starts, self._until_known)
 
-    def observe(self, point: str) -> bool | None:
-        return point in (DATA_READY, BATCH, EPOCH_END) or None
+    def _batch_starts(self, _: BatchStarts) -> None:
+        if self.progress.training.end:
+            self._streamed = self.progress.batch + 1
 
-    def judge(self, point: str, records: list[bool]) -> Judgement:
-        run, trainer = self.run, self.run.trainer
-        batches = trainer.num_training_batches
-        if point == EPOCH_END and trainer.is_last_batch:
-            batches = min(batches, trainer.fit_loop.epoch_loop.batch_idx + 1)
-        if math.isfinite(batches) and "window" not in self._judged:
-            self._judged.add("window")
-            window = trainer.accumulate_grad_batches
-            yield (
-                rules.short_window(batches, window, self._limited())
-                if batches % window
-                else Passed(ShortAccumulationWindow)
-            )
-        steps = [getattr(config.scheduler, "last_epoch", 0) for config in trainer.lr_scheduler_configs]
-        self._first_steps = self._first_steps or steps
-        paced = run.module.automatic_optimization or (point == BATCH and run.count >= BATCHES_TO_LEARN_THE_PACE)
-        if paced and "schedule" not in self._judged:
-            self._judged.add("schedule")
-            yield from self._judge_schedules([now - first for now, first in zip(steps, self._first_steps)])
-
-    def _limited(self) -> bool:
-        limit = self.run.trainer.limit_train_batches
-        return isinstance(limit, int) or limit != 1.0
-
-    def _judge_schedules(self, advanced: list[int]) -> Judgement:
-        run, trainer = self.run, self.run.trainer
-        if (self._limited() and trainer.max_steps < 0) or trainer.fast_dev_run:
-            yield Skipped(ScheduleLengthMismatch, "the epoch is cut by limit_train_batches")
+    def observe(self, point: Point) -> Iterator[Record]:
+        job = self.job
+        if point not in (Point.DATA_READY, Point.BATCH, Point.EPOCH_END) or not (trainer := job.trainer):
             return
-        yield Skipped(ScheduleLengthMismatch, "no schedule with a known length steps with the optimizer")
-        for config, steps_so_far in zip(trainer.lr_scheduler_configs, advanced):
-            steps = self._steps_of(config, steps_so_far)
-            if 1 < steps < math.inf and (curve := schedulers.curve_of(config.scheduler)):
-                sizes = {run.world_size, run.world_size * trainer.accumulate_grad_batches}
-                length = curves.decay_length(curves.height_of(curve), int(1.5 * max(sizes) * steps))
-                # A resumed run may have been given more epochs on purpose.
-                ratios = [*sizes, *(1 / size for size in sizes if run.resumed is None)]
-                if length and any(curves.is_about(length / steps, ratio) for ratio in ratios):
-                    yield rules.schedule_length(type(config.scheduler).__name__, length, round(steps), run.world_size)
-                else:
-                    yield Passed(ScheduleLengthMismatch)
+        limits = job.limits
+        batches = min(limits.batches_an_epoch, self._streamed)
+        if math.isfinite(batches) and not self._window_sent:
+            self._window_sent = True
+            self._until_known.remove()
+            yield Window(int(batches), limits.accumulation, trainer.limits_training_batches)
+        if self._schedules_sent:
+            return
+        steps = [getattr(entry.scheduler, "last_epoch", 0) for entry in job.schedulers]
+        self._first_steps = self._first_steps or steps
+        if job.automatic_optimization or (point is Point.BATCH and self.progress.count >= BATCHES_TO_LEARN_THE_PACE):
+            self._schedules_sent = True
+            cut = trainer.fast_dev_run or (trainer.limits_training_batches and limits.max_steps is None)
+            advanced = [now - first for now, first in zip(steps, self._first_steps)]
+            found = self._schedules(advanced) if self.rank == 0 and not cut else []
+            yield ScheduleLengths(found, limits.accumulation, job.resumed is not None, cut)
 
-    def _steps_of(self, config: Any, steps_so_far: int) -> float:
+    def _schedules(self, advanced: list[int]) -> list[ScheduleLength]:
+        paced = (
+            (entry.scheduler, self._steps_of(entry, so_far)) for entry, so_far in zip(self.job.schedulers, advanced)
+        )
+        stepping = [(scheduler, steps) for scheduler, steps in paced if 1 < steps < math.inf]
+        reach = 1.5 * self.world_size * self.job.limits.accumulation
+        found = probe([(scheduler, partial(_length, int(reach * steps))) for scheduler, steps in stepping], int | None)
+        return [ScheduleLength(type(stepping[i][0]).__name__, length, stepping[i][1]) for i, length in found.items()]
+
+    def _steps_of(self, scheduled: Scheduled, steps_so_far: int) -> float:
         """How often the run will step this scheduler; 0 for one that steps by epoch."""
-        run = self.run
-        if run.module.automatic_optimization:
-            return loops.planned_steps(run.trainer) / config.frequency if config.interval == "step" else 0
-        in_first_epoch = run.position.batch + 1 == run.count
-        pace = steps_so_far / run.count if in_first_epoch and steps_so_far > 1 else 0
-        return loops.planned_steps(run.trainer) * pace if pace and run.trainer.max_steps < 0 else 0
+        limits, progress = self.job.limits, self.progress
+        if self.job.automatic_optimization:
+            return lengths.planned_steps(limits) / scheduled.frequency if scheduled.each_step else 0
+        in_first_epoch = progress.batch + 1 == progress.count
+        pace = steps_so_far / progress.count if in_first_epoch and steps_so_far > 1 else 0
+        return lengths.planned_steps(limits) * pace if pace and limits.max_steps is None else 0
+
+
+def _length(horizon: int, curve: Curve) -> int | None:
+    return curves.decay_length(curves.height_of(curve), horizon)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from lightning_ddp_guard.core import parsing
 
@@ -11,7 +10,7 @@ TOLERANCE = 0.1
 _LAWS: dict[str, Callable[[float], float]] = {"linear": float, "sqrt": math.sqrt, "none": lambda _: 1.0}
 
 
-def is_adaptive(optimizer: Any) -> bool:
+def is_adaptive(optimizer: object) -> bool:
     inner = getattr(optimizer, "optim", optimizer)  # a sharded optimizer's own
     names = " ".join(cls.__name__.upper() for cls in type(inner).__mro__)
     return "SGD" not in names and "LARS" not in names and "LARC" not in names
@@ -24,7 +23,7 @@ class Reference:
     rule: str | Callable[[float], float]
 
     @classmethod
-    def parse(cls, rate: object, batch_size: object, rule: Any) -> "Reference | None":
+    def parse(cls, rate: object, batch_size: object, rule: object) -> "Reference | None":
         rule = rule if callable(rule) else parsing.choice("rule", rule, ("auto", *_LAWS))
         if rate is None and batch_size is None:
             return None

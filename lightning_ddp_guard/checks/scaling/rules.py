@@ -17,8 +17,10 @@ class UnscaledLr(Rule, family=FAMILY, repairable=True):
     `"sqrt"`, `"none"`, a function from the ratio of the batches to a factor, or `"auto"`, under which anything
     from sqrt to linear passes, and advice and repair are linear for SGD and LARS and sqrt for the rest.
 
-    The peak is read from the scheduler, so a warm-up is fine. A rate that is set by hand is judged too low
-    only once it has stopped rising. It is enough that one parameter group fits. Give a list of rates to judge
+    The peak is read from the scheduler, so a warm-up is fine; a schedule with code of your own is asked in a
+    forked copy of rank 0, for 2 s at most. A rate that is set by hand, or that cannot be foreseen, is judged
+    too low only once it has stopped rising.
+    It is enough that one parameter group fits. Give a list of rates to judge
     each optimizer by its own; with one rate, an optimizer left at exactly that rate is a warning.
 
     Without a reference it is a note with the numbers, or a warning when a resume changes the global batch
@@ -29,7 +31,7 @@ class UnscaledLr(Rule, family=FAMILY, repairable=True):
     """
 
 
-class ScheduleLengthMismatch(Rule, family=FAMILY):
+class ScheduleLengthMismatch(Rule, family=FAMILY, needs_trainer=True):
     """The schedule is about world-size times longer or shorter than the run.
 
     A warning, for schedulers that step with the optimizer, `LambdaLR` included. A length taken from
@@ -41,7 +43,7 @@ class ScheduleLengthMismatch(Rule, family=FAMILY):
     """
 
 
-class ShortAccumulationWindow(Rule, family=FAMILY):
+class ShortAccumulationWindow(Rule, family=FAMILY, needs_trainer=True):
     """An optimizer step accumulates fewer batches than it divides by.
 
     A warning when a rank's epoch is shorter than `accumulate_grad_batches`, which more ranks can bring
@@ -69,12 +71,13 @@ class ScalingEfficiency(Rule, family=FAMILY):
     """
 
 
-class WrongWorldSize(Rule, family=FAMILY):
+class WrongWorldSize(Rule, family=FAMILY, needs_trainer=True):
     """Fewer processes run than devices x nodes.
 
     An error. Lightning shards the data by devices x nodes whatever was launched, so the shards of the
     missing ranks are never seen. It happens under SLURM with too few tasks, or when the script makes a smaller
-    process group of its own.
+    process group of its own. A warning when torchrun, srun or mpirun started several copies and each fits a
+    Trainer on one device; a sweep that is launched so can ignore the rule.
 
     Fix: launch one process a device (`--ntasks-per-node`, `--nproc-per-node`), or lower `devices` and `num_nodes`.
     """
@@ -164,6 +167,25 @@ def wrong_world_size(running: int, devices: int, nodes: int) -> Finding:
         f" ({plural(devices, 'device')} x {plural(nodes, 'node')}).",
         consequence=f"The data is still cut into {devices * nodes} shards, and only {running} of them are read.",
         fix=f"launch {devices} tasks a node (--ntasks-per-node, --nproc-per-node), or lower devices and num_nodes",
+    )
+
+
+def lone_copies(copies: int, variable: str) -> Finding:
+    return WrongWorldSize.finding(
+        "warning",
+        "world size",
+        f"A launcher started {copies} copies of this script ({variable}={copies}), and each trains alone, on one device.",
+        consequence="No gradient is shared: every copy goes through all the data, and they may overwrite each other's files.",
+        fix=f'pass strategy="ddp_guard" or "ddp", with devices x num_nodes = {copies}',
+    )
+
+
+def rate_scaled(subject: str, before: float, factor: float, batch: float) -> Finding:
+    return UnscaledLr.repair(
+        subject,
+        f"The peak rate was scaled from {before:.4g} to {before * factor:.4g} for the global batch of {batch:,.10g},"
+        " with its other groups and its schedulers.",
+        fix=f"set the peak rate to {before * factor:.4g}",
     )
 
 

@@ -15,8 +15,8 @@ from typing import NoReturn
 
 import torch
 
-from lightning_ddp_guard.compat import parity as compat
-from lightning_ddp_guard.compat.namespaces import NAMESPACES, Trainer
+from lightning_ddp_guard.frameworks.trainer import parity as internals
+from lightning_ddp_guard.frameworks.trainer.namespaces import NAMESPACES, Trainer
 from lightning_ddp_guard.preflight.launch import process_group
 from lightning_ddp_guard.preflight.launch.failures import Failure
 from lightning_ddp_guard.preflight.launch.options import UserScript
@@ -87,7 +87,7 @@ def _set_environment(spec: ProcessSpec) -> None:
     if spec.world_size > 1 or spec.run.with_process_group:
         rank, size = str(spec.rank), str(spec.world_size)
         os.environ.update(RANK=rank, LOCAL_RANK=rank, NODE_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    compat.set_rank_of_process(spec.rank)
+    internals.set_rank_of_process(spec.rank)
 
 
 def _patch_trainer(namespace: ModuleType, spec: ProcessSpec, precision: FullPrecision) -> None:

@@ -11,8 +11,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lightning_ddp_guard.compat import parity as compat
-from lightning_ddp_guard.compat.namespaces import Trainer
+from lightning_ddp_guard.frameworks.trainer import parity as internals
+from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
 from lightning_ddp_guard.preflight.record import torch_internals
 from lightning_ddp_guard.preflight.record.batches import tensors_in
 
@@ -78,9 +78,9 @@ class FullPrecision:
     def patch_trainer(self, namespace: ModuleType, trainer: Trainer, asked_precision: object) -> None:
         strategy = trainer.strategy
         # A mixed-precision plugin stays, with whatever a subclass adds: its autocast and its scaler are off.
-        if _is_reduced(trainer.precision) and not compat.is_mixed_precision(strategy.precision_plugin):
+        if _is_reduced(trainer.precision) and not internals.is_mixed_precision(strategy.precision_plugin):
             asked_precision = trainer.precision
-            compat.use_plain_precision_plugin(namespace, trainer)
+            internals.use_plain_precision_plugin(namespace, trainer)
         if _is_reduced(asked_precision):
             self.switched_off.add(_TENSORS if str(asked_precision).endswith("-true") else _AUTOCAST)
         if str(asked_precision) in ("16", "16-mixed"):  # scripts read the scaler, to log its scale

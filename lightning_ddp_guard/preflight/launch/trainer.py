@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
-from lightning_ddp_guard.compat import parity as compat
-from lightning_ddp_guard.compat.layers import BatchNorm
-from lightning_ddp_guard.compat.namespaces import Callback, LightningModule, Trainer, classes
+from lightning_ddp_guard.frameworks.trainer import parity as internals
+from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer, classes
 from lightning_ddp_guard.preflight.record.records import VALIDATION_BATCHES, ProcessRecord, ProcessSpec
+from lightning_ddp_guard.taps.layers import BatchNorm
 
 _UNSET = (
     *("gpus", "num_processes", "tpu_cores", "ipus", "auto_select_gpus"),  # Lightning 1.9's ways to pick devices
@@ -33,13 +33,13 @@ def trainer_arguments(
     kept = [p for p in _plugins(asked) if not isinstance(p, dropped)]
     if spec.world_size > 1 or spec.run.with_process_group:
         backend = "gloo" if spec.accelerator == "cpu" else "nccl"
-        strategy, replaced = compat.ddp_strategy_like(namespace, given.get("strategy"), backend)
+        strategy, replaced = internals.ddp_strategy_like(namespace, given.get("strategy"), backend)
         environments = importlib.import_module(f"{namespace.__name__}.plugins.environments")
         kept.append(environments.LightningEnvironment())
         if replaced:
             record.notes.append(f"The strategy {replaced} was run as plain DDP.")
     else:
-        strategy = compat.single_device_strategy(namespace)
+        strategy = internals.single_device_strategy(namespace)
     folder = str(spec.file("output"))
     return given | {
         "accelerator": spec.accelerator,
@@ -48,7 +48,7 @@ def trainer_arguments(
         "strategy": strategy,
         "plugins": kept,
         "sync_batchnorm": False,
-        "logger": given.get("logger") is not False and compat.silent_logger(namespace, folder),
+        "logger": given.get("logger") is not False and internals.silent_logger(namespace, folder),
         "default_root_dir": folder,
         "num_sanity_val_steps": 0,
         "limit_val_batches": _validation_limit(given.get("limit_val_batches"), spec),
@@ -104,14 +104,14 @@ class DropSideEffects(Callback):
 
     def attach(self, trainer: Trainer) -> None:
         self._drop(trainer)
-        compat.callbacks_of(trainer).insert(0, self)
+        internals.callbacks_of(trainer).insert(0, self)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._drop(trainer)  # now with those from configure_callbacks
 
     def _drop(self, trainer: Trainer) -> None:
         unwanted = tuple(cls for name in _SIDE_EFFECTS for cls in classes(f"callbacks.{name}"))
-        callbacks = compat.callbacks_of(trainer)
+        callbacks = internals.callbacks_of(trainer)
         callbacks[:] = [
             callback
             for callback in callbacks

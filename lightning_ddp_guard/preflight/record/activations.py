@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torchmetrics import Metric, MetricCollection
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
-from lightning_ddp_guard.compat.layers import BatchNorm
 from lightning_ddp_guard.preflight.record.batches import tensors_in
 from lightning_ddp_guard.preflight.record.records import ActivationSample
+from lightning_ddp_guard.taps.layers import BatchNorm
 
 MAX_ACTIVATIONS = 4000  # for each step
 MAX_VALUES = 1024  # for each activation

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ddp_guard.compat import parity as compat
-from lightning_ddp_guard.compat.layers import NormWithStatistics
-from lightning_ddp_guard.compat.namespaces import Callback, LightningModule, Trainer
+from lightning_ddp_guard.frameworks.trainer import parity as internals
+from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer
 from lightning_ddp_guard.preflight.record import randomness
 from lightning_ddp_guard.preflight.record.activations import ActivationSampler
 from lightning_ddp_guard.preflight.record.records import OptimizerStep, ProcessRecord, ProcessSpec, TensorKeys
 from lightning_ddp_guard.preflight.record.store import DiskStore, digest, pack
+from lightning_ddp_guard.taps.layers import NormWithStatistics
 
 
 class RecordingCallback(Callback):
@@ -43,7 +43,7 @@ class RecordingCallback(Callback):
 
     def attach(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        compat.callbacks_of(trainer).insert(0, self)
+        internals.callbacks_of(trainer).insert(0, self)
         process = cast(Callable[[object], Iterable[object]], trainer.strategy.process_dataloader)
         vars(trainer.strategy)["process_dataloader"] = lambda loader: self.wrap_loader(process(loader))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 import torch
 from torch import Tensor, nn
 
-from lightning_ddp_guard.compat.namespaces import Trainer
+from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
 from lightning_ddp_guard.preflight.record import loaders, torch_internals
 from lightning_ddp_guard.preflight.record.callback import RecordingCallback
 from lightning_ddp_guard.preflight.record.records import NotComparable

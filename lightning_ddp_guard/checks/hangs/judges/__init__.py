@@ -1,0 +1,1 @@
+"""Most of these read statuses, on a watchdog, since ranks that hang cannot send records."""

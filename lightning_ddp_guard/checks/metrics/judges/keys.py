@@ -1,0 +1,76 @@
+"""Whether the ranks are about to reduce the same keys, in the same order."""
+
+from collections.abc import Mapping, Sequence
+
+from lightning_ddp_guard.checks.metrics import rules
+from lightning_ddp_guard.checks.metrics.rules import MismatchedLogKeys
+from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.judge import Alarm, Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.record import Message, Question, Record
+from lightning_ddp_guard.core.status import RankStatus
+
+NEW_KEY_ROUND = "new-log-key"
+
+
+class PendingKeys(Record):
+    digest: str
+    count: int
+    final: bool  # this rank has no more after these
+    position: tuple[int, int]  # final reads since the latest training batch, and keys reduced since the last of them
+
+
+class StepKeys(Record):
+    """They were reduced inside `self.log`, so they are compared afterwards."""
+
+    digest: str
+
+
+class ShowKeys(Question):
+    reduced: bool
+
+
+class KeyNames(Record):
+    names: Sequence[str]
+    final: bool
+    reduced: bool
+
+
+class KeysCleared(Message):
+    count: int
+    all_final: bool
+
+
+@judges(PendingKeys, MismatchedLogKeys)
+def judge_pending(records: Sequence[PendingKeys], settings: Settings) -> Outcomes:
+    if not ranks.agree(record.position for record in records):  # they fell out of step when a round was missed
+        yield Undecided(MismatchedLogKeys)
+    elif ranks.agree(record.digest for record in records):
+        yield KeysCleared(records[0].count, all(record.final for record in records))
+    else:
+        yield ShowKeys(reduced=False)
+
+
+@judges(StepKeys)
+def judge_step_keys(records: Sequence[StepKeys], settings: Settings) -> Outcomes:
+    if not ranks.agree(records):
+        yield ShowKeys(reduced=True)
+
+
+@judges(KeyNames, MismatchedLogKeys)
+def judge_names(records: Sequence[KeyNames], settings: Settings) -> Outcomes:
+    keys = [record.names for record in records]
+    shared, most = min(map(len, keys)), max(map(len, keys))
+    cut_short = any(record.final and len(record.names) < most for record in records)
+    if cut_short or not ranks.agree(names[:shared] for names in keys):
+        yield rules.mismatched_keys(keys, records[0].reduced)
+    else:
+        yield KeysCleared(shared, all_final=False)
+
+
+def judge_lone_new_key(statuses: Mapping[int, RankStatus], settings: Settings) -> Alarm | None:
+    """In an epoch without an audit, ranks meet only over keys that are new. So one that reduces instead has others."""
+    new = [rank for rank, status in statuses.items() if status.round.startswith(NEW_KEY_ROUND) and status.idle >= 1]
+    as_ever = [rank for rank, s in statuses.items() if not s.round and s.whereabouts.in_logging and s.waits]
+    if new and as_ever and ranks.agree(statuses[rank].training for rank in (*new, *as_ever)):
+        return Alarm(rules.keys_changed(new, as_ever))
+    return None

@@ -1,0 +1,1 @@
+"""Learning rates, lengths and gradient noise, against the number of ranks."""

@@ -1,1 +1,0 @@
-"""Both Lightning namespaces, and every private Lightning or torch name, behind plain questions."""

@@ -1,0 +1,135 @@
+"""What a driver tells the checks about its loop. Reading any of it runs no collective and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, Protocol, TypedDict
+
+from lightning_ddp_guard.core.logs import LogEditor, Logs
+from lightning_ddp_guard.core.record import Frozen
+from lightning_ddp_guard.core.topology import Topology
+
+if TYPE_CHECKING:
+    import torch
+    from torch.amp import GradScaler
+    from torch.nn.parallel import DistributedDataParallel
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
+Phase = Literal["training", "sanity check", "validation", "test", "prediction"]
+
+
+class SavedState(TypedDict, total=False):
+    """The guard's state in a checkpoint."""
+
+    format: int
+    epoch_orders: list[dict[str, str]]  # for each training loader of rank 0: the digest of some epochs' starts
+    global_batch: float
+    peak_rates: list[list[float]]  # by optimizer and group
+
+
+class Scheduled(Frozen):
+    scheduler: LRScheduler
+    each_step: bool  # else each epoch
+    frequency: int = 1
+    on_plateau: bool = False
+
+
+class Limits(Frozen):
+    batches_an_epoch: float  # infinite for a stream
+    accumulation: int = 1
+    max_epochs: int | None = None
+    max_steps: int | None = None
+
+
+class TrainerFacts(Frozen):
+    """What only a Trainer knows."""
+
+    logs: Logs
+    devices: int
+    nodes: int
+    overfits: bool
+    fast_dev_run: bool
+    limits_training_batches: bool
+    validates_at_epoch_end: bool
+    converts_batchnorm: bool  # with torch's own conversion
+
+
+class Job(Protocol):
+    """A live view of one stage: `fit`, `validate`, `test` or `predict`."""
+
+    stage: str
+    topology: Topology
+    device: torch.device
+    model: torch.nn.Module
+    resumed: SavedState | None  # empty for a checkpoint without the guard's state
+
+    @property
+    def phase(self) -> Phase: ...
+    @property
+    def epoch(self) -> int: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def limits(self) -> Limits: ...
+    @property
+    def is_last_batch(self) -> bool:
+        """Whether the training data has run out with the current batch."""
+
+    @property
+    def terminating(self) -> bool:
+        """Whether the job has been asked to end, as by SIGTERM. Any thread may ask."""
+
+    @property
+    def automatic_optimization(self) -> bool:
+        """Whether each batch makes one backward pass, and the loop steps the optimizer and its schedulers."""
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None: ...
+    @property
+    def optimizers(self) -> Sequence[Optimizer]: ...
+    @property
+    def schedulers(self) -> Sequence[Scheduled]: ...
+    @property
+    def scaler(self) -> GradScaler | None: ...
+    @property
+    def uses_local_sgd(self) -> bool: ...
+    @property
+    def helpers(self) -> Sequence[object]:
+        """The user's objects that take part in the loop beside the model, such as callbacks."""
+
+    @property
+    def trainer(self) -> TrainerFacts | None: ...
+
+    def training_loaders(self) -> Sequence[object]: ...
+    def training_iterators(self) -> Sequence[object]: ...
+    def split_by_loader(self, batch: object) -> Sequence[object]:
+        """A training batch as one part for each loader."""
+
+    def evaluation_loaders(self) -> Sequence[object]: ...
+    def evaluation_batch_limits(self) -> Sequence[float]: ...
+    def hyperparameters(self) -> object: ...
+    def loop_settings(self) -> Mapping[str, object]:
+        """Those that must be equal on all ranks."""
+
+    def library_versions(self) -> Mapping[str, str]: ...
+
+
+Undo = Callable[[], None]
+
+
+class Controls(Protocol):
+    """What a repair may have the loop do. A driver raises `Unavailable` for what its loop cannot."""
+
+    @property
+    def logs(self) -> LogEditor: ...
+
+    def shorten_epoch(self, batches: int) -> None:
+        """As if the loaders had this many batches."""
+
+    def drain_epoch(self, limit: int) -> int:
+        """Use up and count the batches that the epoch's stream still holds, up to `limit`."""
+
+    def end_epoch_after_this_batch(self) -> None: ...
+    def restart_training_iterator(self) -> None: ...
+    def cancel_batchnorm_conversion(self) -> Undo: ...

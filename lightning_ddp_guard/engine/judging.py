@@ -1,0 +1,146 @@
+"""Rank 0's part of a round: running the judges on the ranks' records, and entering what they say in the report."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.judge import JUDGES, Declined, Excused, Outcome, Section, Undecided
+from lightning_ddp_guard.core.options import Options
+from lightning_ddp_guard.core.record import Memo, Message, Question, Record
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.engine.repair import Repair
+from lightning_ddp_guard.engine.roster import Failure, Member, Roster
+from lightning_ddp_guard.engine.wire import Envelope, Packed
+from lightning_ddp_guard.report.live import LiveReport, Mark
+
+MAX_FATAL = 10
+
+
+@dataclass
+class Untold:
+    """What the other ranks have yet to hear."""
+
+    findings: list[Finding] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    fatal: list[Finding] = field(default_factory=list)
+    dismissed: list[str] = field(default_factory=list)
+
+
+def dated(finding: Finding, stage: str, epoch: int, step: int) -> Finding:
+    """Unless it says itself when it began."""
+    return finding if finding.stage else replace(finding, stage=stage, epoch=epoch, step=step)
+
+
+def statuses(evidence_for: Iterable[type[Rule]], outcomes: Sequence[Outcome]) -> list[Mark]:
+    """A rule passes where its evidence came, and its judge neither found anything nor wants to know more."""
+    undecided = {o.rule: o.reason for o in outcomes if isinstance(o, Undecided)}
+    excuses = {o.rule: o.reason for o in outcomes if isinstance(o, Excused)}
+    fired = {o.rule for o in outcomes if isinstance(o, Finding)}
+    asks = any(isinstance(outcome, Question) for outcome in outcomes)
+    passed = [rule for rule in evidence_for if not asks and rule not in undecided and rule.id not in fired]
+    skipped = [(rule.id, "skipped", reason) for rule, reason in undecided.items() if reason]
+    return [*((rule.id, "passed", excuses.get(rule, "")) for rule in passed), *skipped]
+
+
+class Judging:
+    def __init__(self, roster: Roster, report: LiveReport, stage: str) -> None:
+        self._roster, self._report, self._stage = roster, report, stage
+        self._untold = Untold()
+        self._findings: list[Finding] = []  # they wait for the last answer, so that a cause is told before its effects
+        self._failed: set[str] = set()
+
+    def judge(self, envelopes: Sequence[Envelope], late: bool = False) -> tuple[list[Packed], bool]:
+        """The messages, and whether another round must follow. After a round that was missed, none can."""
+        self._note_announcements(envelopes)
+        self._note_failures({name: failure for e in envelopes for name, failure in e.failures.items()})
+        messages: list[tuple[str, Message]] = []
+        for column in _sent_by_all(envelopes):
+            name, member = column[0].owner, self._roster.members[column[0].owner]
+            if name not in self._failed and not (late and issubclass(member.kind, Repair)):  # its moment has passed
+                messages += [(name, m) for m in member.taps.contain(self._run_judge)(member, column) or ()]
+        self._note_failures(self._roster.failures)
+        messages = [(name, message) for name, message in messages if name not in self._failed and not late]
+        # A repair's messages are confirmed, so that one which fails on a rank is undone on all before it acts.
+        goes_on = any(isinstance(m, Question) or issubclass(self._roster.members[n].kind, Repair) for n, m in messages)
+        if not goes_on:
+            self._conclude(envelopes[0])
+        return [Packed.of(name, message) for name, message in messages], goes_on
+
+    def take_untold(self) -> Untold:
+        untold, self._untold = self._untold, Untold()
+        return untold
+
+    def _run_judge(self, member: Member, column: Sequence[Packed]) -> list[Message]:
+        records = [cast(Record, packed.unpack()) for packed in column]
+        judge = JUDGES[type(records[0])]
+        outcomes = list(judge.decide(records, member.settings))
+        marks = statuses(judge.evidence_for, outcomes)
+        self._mark(mark for mark in marks if not member.settings.options.ignores(mark[0]))
+        for outcome in outcomes:
+            if isinstance(outcome, Finding):
+                self._findings.append(outcome)
+            elif isinstance(outcome, Section):
+                self._report.note(outcome.name, outcome.revise(self._report.document.sections.get(outcome.name)))
+            elif isinstance(outcome, Declined):
+                self._decline(outcome.rule.id, outcome.reason)
+            elif isinstance(outcome, Memo) and member.participant:
+                list(member.participant.hear(outcome) or ())
+        return [outcome for outcome in outcomes if isinstance(outcome, Message)]
+
+    def _note_announcements(self, envelopes: Sequence[Envelope]) -> None:
+        announced = [announcement for envelope in envelopes for announcement in envelope.announcements]
+        self._findings += {(a.finding.rule, a.finding.subject): a.finding for a in announced if a.finding}.values()
+        for declined in (a.declined for a in announced if a.declined):
+            self._decline(*declined)
+
+    def _decline(self, rule: str, reason: str) -> None:
+        known = self._report.document.sections.get("declined_repairs", {})
+        if rule not in known:
+            self._report.note("declined_repairs", known | {rule: reason})
+            self._report.say(f"{rule} is not repaired: {reason}.")
+
+    def _note_failures(self, failures: dict[str, Failure]) -> None:
+        for name in [name for name in failures if name not in self._failed]:
+            self._failed.add(name)
+            self._untold.dismissed.append(name)
+            member, (status, reason) = self._roster.members[name], failures[name]
+            is_repair = issubclass(member.kind, Repair)
+            rules = [rule.id for rule in member.kind.rules if not is_repair or member.settings.repairs(rule)]
+            if status == "crashed":
+                what = "a repair" if is_repair else "a check"
+                self._report.say(f"{what} crashed ({reason}) and is off: {', '.join(rules)}. The job goes on.")
+            for rule in rules:
+                self._decline(rule, reason) if is_repair and status == "skipped" else self._mark(
+                    [(rule, status, reason)]
+                )
+
+    def _mark(self, marks: Iterable[Mark]) -> None:
+        for rule, status, reason in marks:
+            before = self._report.document.checks.get(rule)
+            self._report.enter((), [(rule, status, reason)])
+            if self._report.document.checks.get(rule) != before:
+                self._untold.marks.append((rule, status, reason))
+
+    def _options(self, finding: Finding) -> Options:
+        members = self._roster.members.values()
+        return next(m.settings.options for m in members if any(rule.id == finding.rule for rule in m.kind.rules))
+
+    def _conclude(self, when: Envelope) -> None:
+        findings, self._findings = self._findings, []
+        heeded = [finding for finding in findings if not self._options(finding).ignores(finding.rule, finding.subject)]
+        ignored = {finding.rule for finding in findings} - {finding.rule for finding in heeded}
+        self._mark((rule, "skipped", "what it found is ignored") for rule in ignored)
+        causes = [finding for finding in heeded if finding.explains]
+        heeded.sort(key=lambda finding: sum(finding.rule in cause.explains for cause in causes))
+        heeded = [dated(finding, self._stage, when.epoch, when.step) for finding in heeded]
+        self._untold.findings += self._report.enter(heeded)
+        self._untold.fatal = [*self._untold.fatal, *(f for f in heeded if self._options(f).fails(f))][:MAX_FATAL]
+
+
+def _sent_by_all(envelopes: Sequence[Envelope]) -> list[list[Packed]]:
+    columns: dict[tuple[str, str, str], dict[int, Packed]] = {}
+    for rank, envelope in enumerate(envelopes):
+        for packed in envelope.records:
+            columns.setdefault((packed.owner, packed.kind, packed.subject), {})[rank] = packed
+    return [list(column.values()) for column in columns.values() if len(column) == len(envelopes)]

@@ -1,0 +1,169 @@
+"""What a driver calls as its loop goes on. From these calls come the events, the audits and the rank's progress."""
+
+from dataclasses import asdict
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.job import Job, SavedState
+from lightning_ddp_guard.core.status import EpochPlace, Progress, Wait
+from lightning_ddp_guard.engine import lengths
+from lightning_ddp_guard.engine.auditor import Auditor
+from lightning_ddp_guard.engine.bus import EventBus
+from lightning_ddp_guard.engine.roster import Roster
+from lightning_ddp_guard.engine.summary import RunFacts
+from lightning_ddp_guard.peers.group import Alone, Peers
+from lightning_ddp_guard.report.live import LiveReport
+from lightning_ddp_guard.taps import ddp
+
+STATE_FORMAT = 1
+_BATCH_FETCHED, _BATCH_STARTS = events.BatchFetched(), events.BatchStarts()
+
+
+class Loop:
+    def __init__(
+        self,
+        job: Job,
+        progress: Progress,
+        bus: EventBus,
+        auditor: Auditor,
+        roster: Roster,
+        peers: Alone | Peers,
+        report: LiveReport,
+    ) -> None:
+        self._job, self.progress, self._bus, self._auditor = job, progress, bus, auditor
+        self._roster, self._peers, self._report = roster, peers, report
+        self.has_run = False
+        self._audit_due = self._repeating_audit = False
+        self._evaluation_batches = 0
+        self._checkpoint_audited_at = -1
+
+    def move(self, place: str, batch: int | None = None) -> None:
+        """Note progress, at a place where the rank can raise."""
+        self.progress.move(place, batch)
+        self._peers.raise_if_stopped()
+
+    def model_wrapped(self) -> None:
+        self._bus.publish(events.ModelWrapped())
+
+    def training_starts(self) -> None:
+        self.move("the start of training")
+        self._bus.publish(events.TrainingStarts())
+
+    def epoch_starts(self, new_loaders: bool) -> None:
+        progress = self.progress
+        progress.training = EpochPlace(self._job.epoch, progress.count)
+        self.progress.epoch_audited = self._auditor.schedule.audits_pass("epoch", progress.count)
+        self._bus.publish(events.EpochStarts(self.progress.epoch_audited))
+        if new_loaders and self.progress.epoch_audited:
+            self._auditor.audit(Point.DATA_READY)
+
+    def batch_starts(self, batch: object, index: int) -> None:
+        job, progress = self._job, self.progress
+        self._bus.publish(_BATCH_FETCHED)
+        limits, data_ran_out = job.limits, job.is_last_batch
+        last = data_ran_out or index + 1 >= limits.batches_an_epoch
+        progress.count += 1
+        progress.training = EpochPlace(progress.training.epoch, progress.count, "data" if last else "")
+        progress.backwards = progress.count, 0
+        self.move("training_step", index)
+        self._bus.publish(_BATCH_STARTS)
+        until_step = 0 if last else lengths.batches_until_step(limits, index)
+        watched, self._audit_due = self._auditor.schedule.plan(progress.count, until_step)
+        if watched:
+            self._begin_watch(batch)
+
+    def _begin_watch(self, batch: object) -> None:
+        progress, report, world_size = self.progress, self._report, self._job.topology.world_size
+        self.end_watch()
+        progress.watching, progress.batch_sizes = True, lengths.batch_sizes(self._job, batch)
+        if progress.count == 1:
+            self.has_run = True
+            facts = RunFacts.of(self._job, progress.batch_sizes)
+            report.note("run", report.document.sections["run"] | asdict(facts))
+            if world_size > 1:
+                report.say(facts.opening_line(world_size))
+            self._auditor.audit(Point.FIRST_BATCH, Wait.AS_THE_JOB_WOULD)
+        self._bus.publish(events.WatchedBatchStarts(batch))
+
+    def backward_starts(self, loss: Tensor) -> None:
+        synced = ddp.backward_syncs(self._job.ddp)
+        self._bus.publish(events.BackwardStarts(loss, synced))
+        self.progress.backwards = self.progress.count, self.progress.backwards[1] + synced
+        self.move("backward")
+
+    def backward_ends(self) -> None:
+        self.progress.place = "the end of backward"
+        if self._bus.is_heard(events.BackwardEnds):
+            self._bus.publish(events.BackwardEnds(ddp.backward_syncs(self._job.ddp)))
+
+    def optimizer_steps(self, optimizer: Optimizer) -> None:
+        self.progress.move("the optimizer step")
+        if self._bus.is_heard(events.OptimizerSteps):
+            self._bus.publish(events.OptimizerSteps(optimizer))
+
+    def batch_ended(self) -> None:
+        """After all of the user's hooks. Only a watched batch needs it."""
+        due = self.progress.watching and self._audit_due
+        self.end_watch()
+        if due:
+            # A rank may be late whenever the user logs, so the batch after a missed audit gets one try.
+            self._repeating_audit = not self._auditor.audit(Point.BATCH) and not self._repeating_audit
+            if self._repeating_audit:
+                self._auditor.schedule.audit_next_batch()
+
+    def end_watch(self) -> None:
+        if self.progress.watching:
+            self.progress.watching = False
+            self._roster.end_watch()
+
+    def batches_ended(self) -> None:
+        self.end_watch()
+        self.progress.training = self.progress.training._replace(end=self.progress.training.end or "ended")
+        self.move("the end of the epoch")
+        self._bus.publish(events.BatchesEnded())
+
+    def epoch_ended(self) -> None:
+        """After all of the user's hooks, and after logged values are reduced."""
+        if self.progress.epoch_audited:
+            self._auditor.audit(Point.EPOCH_END)
+
+    def training_ends(self) -> None:
+        self.move("the end of training")
+        self._auditor.audit(Point.FIT_END)
+        self._peers.expect_the_end()
+
+    def evaluation_starts(self) -> None:
+        self.has_run, self._evaluation_batches = True, 0
+        self.progress.evaluation_audited = self._auditor.schedule.audits_pass("evaluation", self.progress.count)
+        self.move("the start of evaluation")
+        self._bus.publish(events.EvaluationStarts(self.progress.evaluation_audited))
+
+    def evaluation_batch_starts(self, place: str, index: int) -> None:
+        self._evaluation_batches += 1
+        self.move(place, index)
+        self._bus.publish(events.EvaluationBatchStarts(self._evaluation_batches))
+
+    def evaluation_ended(self) -> None:
+        if self._job.stage != "fit":  # its only audit, and a slow rank's record would come after rank 0 has left
+            self._auditor.audit(Point.EVALUATION_END, Wait.WHILE_THEY_WORK)
+            self._peers.expect_the_end()
+        elif self.progress.evaluation_audited:
+            self._auditor.audit(Point.EVALUATION_END)
+
+    def prediction_starts(self) -> None:
+        self._peers.expect_the_end()  # ranks predict on their own, and finish when they do
+
+    def checkpoint_due(self) -> None:
+        # No hook has run since the last audit where one callback saves twice, or two save.
+        if self._checkpoint_audited_at != self.progress.tick:
+            self.progress.move("saving a checkpoint")
+            self._auditor.audit(Point.CHECKPOINT)
+            self._checkpoint_audited_at = self.progress.tick
+
+    def state(self) -> SavedState:
+        state: SavedState = {**(self._job.resumed or {}), "format": STATE_FORMAT}
+        self._bus.publish(events.StateIsSaved(state))
+        return state

@@ -1,0 +1,98 @@
+"""`Observer`: turns one rank's events into frozen records. It judges nothing and changes nothing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
+
+from lightning_ddp_guard.core.events import Event, Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.job import Controls, Job
+from lightning_ddp_guard.core.judge import Settings, StatusJudge
+from lightning_ddp_guard.core.record import Frozen, Memo, Message, Record
+from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.status import Progress, Wait
+from lightning_ddp_guard.engine.bus import EventBus, Heard
+from lightning_ddp_guard.engine.schedule import Schedule
+from lightning_ddp_guard.taps.tap import Taps
+
+ALL_STAGES = ("fit", "validate", "test", "predict")
+STAGES_WITH_METRICS = ("fit", "validate", "test")
+
+
+class Announcement(Frozen):
+    """What a repair did or declined. It stands even if it comes from one rank alone."""
+
+    finding: Finding | None = None
+    declined: tuple[str, str] | None = None  # a rule, and the reason
+
+
+class Context(Frozen):
+    """What the engine gives to one observer or repair."""
+
+    job: Job
+    progress: Progress
+    settings: Settings
+    schedule: Schedule
+    bus: EventBus
+    taps: Taps
+    meet: Callable[[str, Sequence[Record], Wait], bool]
+    controls: Controls  # for repairs alone
+    announcements: list[Announcement]
+
+
+class Participant:
+    """What observers and repairs share. An exception in one ends its rules on all ranks, and never the job."""
+
+    rules: ClassVar[tuple[type[Rule], ...]]
+    stages: ClassVar[tuple[str, ...]] = ("fit",)
+    runs_alone: ClassVar[bool] = False  # on one process too
+    needs_replicas: ClassVar[bool] = False
+    needs_own_data: ClassVar[bool] = False
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.job, self.progress, self.settings = context.job, context.progress, context.settings
+        self.rank, self.world_size = self.job.topology.rank, self.job.topology.world_size
+        self.taps = context.taps  # come off when the stage ends, however it ends
+        self.batch_taps = context.taps.nested()  # come off when the watched batch ends
+
+    def listen(self, kind: type[Heard], handler: Callable[[Heard], None], taps: Taps | None = None) -> None:
+        """Until `taps` come off; by default, for the stage."""
+        self._context.bus.listen(kind, handler, taps or self.taps)
+
+    def publish(self, event: Event) -> bool:
+        """Between the observers and repairs of one family, on this rank. Returns whether anyone listens."""
+        self._context.bus.publish(event)
+        return self._context.bus.is_heard(type(event))
+
+    def observe(self, point: Point) -> Iterable[Record]:
+        """This rank's records at an audit."""
+        return ()
+
+    def hear(self, message: Message | Memo) -> Iterable[Record] | None:
+        """What a judge sent. For a `Question`, give the records that answer it."""
+        return None
+
+    def meet(self, point: str, *records: Record, wait: Wait = Wait.BRIEFLY) -> bool:
+        """A round of its own, outside the audits. False where the ranks did not come together."""
+        return self._context.meet(point, records, wait)
+
+    @property
+    def in_audited_pass(self) -> bool:
+        """Whether the training epoch or the evaluation that is running ends in an audit."""
+        return self.progress.epoch_audited if self.job.phase == "training" else self.progress.evaluation_audited
+
+    @property
+    def in_short_batch(self) -> bool:
+        """Whether this is the last of several training batches, which may have fewer samples."""
+        return self.job.is_last_batch and self.progress.batch > 0
+
+
+class Observer(Participant):
+    """Made once a stage, before `Point.SETUP`."""
+
+    no_evidence: ClassVar[str] = "nothing in this run gave it evidence"
+    status_judges: ClassVar[tuple[StatusJudge, ...]] = ()  # for faults that keep the ranks from meeting
+
+    def audit_next_batch(self) -> None:
+        """Call it on all ranks, as when hearing a message."""
+        self._context.schedule.audit_next_batch()

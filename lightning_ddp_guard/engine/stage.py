@@ -1,0 +1,138 @@
+"""One stage under the guard: setting it up with the other ranks, and closing it."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Protocol
+
+from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core.events import OnRequest, Point
+from lightning_ddp_guard.core.job import Controls, Job
+from lightning_ddp_guard.core.judge import Settings
+from lightning_ddp_guard.core.options import Options
+from lightning_ddp_guard.core.record import Frozen
+from lightning_ddp_guard.core.status import Progress, Wait
+from lightning_ddp_guard.engine import summary
+from lightning_ddp_guard.engine.auditor import Auditor
+from lightning_ddp_guard.engine.bus import EventBus
+from lightning_ddp_guard.engine.cost import Cost
+from lightning_ddp_guard.engine.loop import Loop
+from lightning_ddp_guard.engine.observer import Context, Participant
+from lightning_ddp_guard.engine.plan import Plan
+from lightning_ddp_guard.engine.roster import Roster, failure_from
+from lightning_ddp_guard.engine.schedule import Schedule
+from lightning_ddp_guard.peers import codec
+from lightning_ddp_guard.peers.group import Alone, Peers
+from lightning_ddp_guard.report.live import LiveReport
+from lightning_ddp_guard.taps.tap import Account, Taps
+
+
+class Driver(Protocol):
+    """What the engine needs from a framework. In return the driver calls `GuardedStage.loop` as things happen."""
+
+    @property
+    def job(self) -> Job: ...
+    @property
+    def controls(self) -> Controls: ...
+
+    def provide(self, kind: type[OnRequest], taps: Taps) -> None:
+        """Publish such events until `taps` come off, or raise `Unavailable`."""
+
+    def default_report_folder(self) -> str: ...
+    def log_counts(self, counts: Mapping[str, float]) -> None: ...
+    def kill_other_ranks(self) -> None:
+        """Those that this process started."""
+
+
+class Terms(Frozen):
+    """What a rank proposes at the roll call, and what all agree on."""
+
+    options: Mapping[str, Options]
+    folder: str
+    run_id: str
+
+
+class GuardedStage:
+    """Make it before a barrier of the job's own, and call `begin` after that, before DDP wraps the model."""
+
+    def __init__(self, driver: Driver, plan: Plan, report: LiveReport) -> None:
+        self._driver, self._plan, self.report = driver, plan, report
+        self._job = job = driver.job
+        self.cost, self._progress = Cost(), Progress(job.stage)
+        self.taps = Taps(Account(self.cost.meter, self._crash))  # the driver's own go here too
+        self.bus = EventBus(driver.provide, self.taps)
+        self._roster = Roster(job.topology.rank, self.taps)
+        self.peers: Alone | Peers = Alone()
+        if job.topology.world_size > 1:
+            self.peers = Peers(
+                job, self._progress, report, self.taps, plan.options.hang_timeout, driver.kill_other_ranks
+            )
+        self._auditor = Auditor(job, self._progress, self._roster, self.peers, report, self.cost)
+        self.loop = Loop(job, self._progress, self.bus, self._auditor, self._roster, self.peers, report)
+        self._crashed = self._closed = False
+
+    def begin(self) -> None:
+        report, own_folder = self.report, self._plan.options.report_dir
+        report.folder = report.folder or self._driver.default_report_folder()
+        marks = self._plan.marks_without_evidence(self._job)
+        report.enter((), [mark for mark in marks if mark[0] not in report.document.checks])
+        proposal = Terms(self._plan.terms(), report.folder, report.document.sections["run"]["id"])
+        if (verdict := self.peers.roll_call(codec.encode(proposal), self._agree)) is None:
+            return
+        terms = codec.decode(verdict, Terms)
+        report.folder, report.document.sections["run"]["id"] = own_folder or terms.folder, terms.run_id
+        plan = self._plan.under(terms.options)
+        self._auditor.schedule = Schedule(plan.options.every_n_steps)
+        for kind, settings in plan.participants(self._job):
+            self._roster.enlist(kind, settings, partial(self._make, kind, settings))
+        self.peers.begin(plan.options.hang_timeout, self._auditor.diagnose, self._auditor.judge_late)
+        report.write()
+        self._auditor.agree_on_repairs()
+        self._auditor.audit(Point.SETUP, Wait.AS_THE_JOB_WOULD)
+
+    def _agree(self, texts: list[str]) -> str:
+        first, *_ = proposals = [codec.decode(text, Terms) for text in texts]
+        if odd := [rank for rank, theirs in enumerate(proposals) if theirs.options != first.options]:
+            self.report.say(
+                f"warning: the guard has other options on {ranks.named(odd)}."
+                " Rank 0's apply, to the checks that every rank has."
+            )
+        common = {name: o for name, o in first.options.items() if all(name in p.options for p in proposals)}
+        return codec.encode(Terms(common, first.folder, first.run_id))
+
+    def _make(self, kind: type[Participant], settings: Settings, taps: Taps) -> Participant:
+        auditor, controls = self._auditor, self._driver.controls
+        meet = partial(auditor.meet, kind.__name__)
+        shared = self._job, self._progress, settings, auditor.schedule, self.bus
+        return kind(Context(*shared, taps, meet, controls, auditor.announcements))
+
+    def _crash(self, error: Exception) -> None:
+        """Of the engine or the driver. Repairs stay, since other ranks may wait in their collectives."""
+        status, reason = failure_from(error, self._job.topology.rank)
+        if not self._crashed:
+            self._crashed = True
+            reason = f"the guard crashed ({reason})" if status == "crashed" else reason
+            self.report.enter((), [(rule, status, reason) for rule in self.report.document.checks])
+            self.report.note_checks_off(reason)
+            self.peers.stop_checks(reason)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed, report = True, self.report
+        self.taps.remove()
+        self._progress.ending = self._progress.ending or "finished"
+        self.taps.contain(self.peers.judge_what_came_late)()
+        report.note("cost", self.cost.added_to(report.document.sections.get("cost", {}), self._auditor.schedule))
+        slow = self._auditor.folder_is_slow
+        if not slow:  # the watchdog may yet learn why the stage ended
+            self.peers.close(rank_zero_is_slow=False)
+        written = bool(report.folder) and report.write(final=True)
+        if slow:
+            self.peers.close(rank_zero_is_slow=True)
+        found = report.document.severity_counts()
+        if report.folder and (
+            found["error"] or found["warning"] or (isinstance(self.peers, Peers) and self.loop.has_run)
+        ):
+            counts = {"errors": found["error"], "warnings": found["warning"], "notes": found["info"]}
+            self._driver.log_counts({f"ddp_guard/{name}": float(count) for name, count in counts.items()})
+            report.say(summary.closing_line(report.document, report.path if written else None))

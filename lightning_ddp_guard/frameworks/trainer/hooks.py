@@ -1,0 +1,161 @@
+"""Turns Lightning's hooks into calls of the engine's `Loop`.
+
+The guard hears each hook just before the callbacks do, and is none of them, so theirs is the list that the user gave.
+"""
+
+import importlib
+from collections.abc import Callable
+from contextlib import suppress
+
+from torch.optim import Optimizer
+
+from lightning_ddp_guard.core.errors import Unavailable
+from lightning_ddp_guard.engine.loop import STATE_FORMAT, Loop
+from lightning_ddp_guard.frameworks.trainer import legacy
+from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
+from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes, namespace_of
+from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.taps.patches import Call, private
+from lightning_ddp_guard.taps.tap import Taps
+
+STATE_KEY = "ddp_guard"
+Checkpoint = dict[str, object]
+_TUNERS = {"callbacks.LearningRateFinder": "lr_find", "callbacks.BatchSizeFinder": "scale_batch_size"}
+
+
+def before_callbacks(trainer: Trainer, taps: Taps, caller: str, act: Callable[..., None]) -> None:
+    """`caller` is one of the functions through which Lightning calls all callbacks."""
+
+    def if_ours(theirs: Trainer, /, *args: object, **kwargs: object) -> None:
+        if theirs is trainer:
+            act(*args, **kwargs)
+
+    if legacy.applies(trainer):
+        taps.before(trainer, caller, act)
+    else:
+        taps.before(importlib.import_module(f"{namespace_of(trainer).__name__}.trainer.call"), caller, if_ours)
+
+
+class Hooks:
+    """Where Lightning lacks a place that is used here, the nearest hook stands in for it."""
+
+    def __init__(self, trainer: Trainer, job: TrainerJob, loop: Loop, taps: Taps) -> None:
+        self._trainer, self._job, self._loop, self._taps = trainer, job, loop, taps
+        self._after_batch = taps.nested()
+        self._tuning = self._data_seen = False
+        self._has_epoch_start = self._has_epoch_end = False
+        self._by_name: dict[str, Callable[..., None]] = {
+            "on_train_start": loop.training_starts,
+            "on_train_epoch_start": self._on_train_epoch_start,
+            "on_train_batch_start": loop.batch_starts,
+            "on_before_backward": loop.backward_starts,
+            "on_after_backward": loop.backward_ends,
+            "on_before_optimizer_step": self._on_before_optimizer_step,
+            "on_train_batch_end": self._on_train_batch_end,
+            "on_train_epoch_end": self._on_train_epoch_end,
+            "on_train_end": loop.training_ends,
+            "on_fit_end": lambda: loop.move("the end of fit"),
+            "on_validation_start": loop.evaluation_starts,
+            "on_validation_batch_start": lambda _, index, *__: loop.evaluation_batch_starts("validation_step", index),
+            "on_validation_epoch_end": self._on_evaluation_epoch_end,
+            "on_test_start": loop.evaluation_starts,
+            "on_test_batch_start": lambda _, index, *__: loop.evaluation_batch_starts("test_step", index),
+            "on_test_epoch_end": self._on_evaluation_epoch_end,
+            "on_predict_start": loop.prediction_starts,
+            "on_predict_batch_start": lambda _, index, *__: loop.move("predict_step", index),
+        }
+        before_callbacks(trainer, taps, "_call_callback_hooks", self._hear)
+        before_callbacks(trainer, taps, "_call_callbacks_on_save_checkpoint", self._on_save_checkpoint)
+        before_callbacks(trainer, taps, "_call_callbacks_on_load_checkpoint", self._on_load_checkpoint)
+
+    def _hear(self, hook: str, /, *args: object, monitoring_callbacks: bool | None = None, **_: object) -> None:
+        # Checkpoints and early stops get `on_train_epoch_end` in a second call.
+        if (act := self._by_name.get(hook)) and not monitoring_callbacks and not self._tuning:
+            act(*args)
+
+    def attach_to_loops(self) -> None:
+        """After the checks have attached, so that an audit lies outside what they hear."""
+        trainer, taps = self._trainer, self._taps
+        with suppress(Unavailable):  # also on a resume that skips the hooks, and before the epoch's iterator
+            taps.before(private(trainer, "fit_loop.epoch_loop"), "on_run_start", self._epoch_starts)
+            self._has_epoch_start = True
+        with suppress(Unavailable):
+            taps.after(private(trainer, "_logger_connector"), "on_epoch_end", self._epoch_ended)
+            self._has_epoch_end = True
+        for callback in self._job.helpers:
+            with suppress(Unavailable):
+                self._attach_to(callback)
+
+    def _attach_to(self, callback: object) -> None:
+        for kind, search in _TUNERS.items():
+            if isinstance(callback, classes(kind)):
+                self._taps.around(callback, search, self._tune)
+        if isinstance(callback, classes("callbacks.ModelCheckpoint")):
+            # Before it changes its books, so that raising leaves them true.
+            self._taps.before(callback, "_save_topk_checkpoint", self._checkpoint_due)
+            if private(callback, "save_last"):
+                self._taps.before(callback, "_save_last_checkpoint", self._checkpoint_due)
+
+    def _tune(self, search: Call, /, *args: object, **kwargs: object) -> None:
+        """A tuner runs the loops with every callback taken out, and then restores the Trainer."""
+        self._tuning = True
+        try:
+            search(*args, **kwargs)
+        finally:
+            self._tuning = False
+
+    def _on_train_epoch_start(self) -> None:
+        self._loop.move("the start of the epoch", -1)
+        if not self._has_epoch_start:
+            self._epoch_starts()
+
+    def _epoch_starts(self, *_: object, **__: object) -> None:
+        if not self._tuning:
+            new = not self._data_seen or bool(private(self._trainer, "reload_dataloaders_every_n_epochs"))
+            self._data_seen = True
+            self._loop.epoch_starts(new)
+
+    def _on_before_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._loop.optimizer_steps(optimizer)
+
+    def _on_train_batch_end(self, *_: object) -> None:
+        self._loop.move("the end of the batch")
+        if self._loop.progress.watching:
+            try:  # the module's own hook runs later than any callback's
+                self._after_batch.after(private(self._trainer, "_logger_connector"), "on_batch_end", self._batch_ended)
+            except Unavailable:
+                self._batch_ended()
+
+    def _batch_ended(self) -> None:
+        self._after_batch.remove()
+        self._loop.batch_ended()
+
+    def _on_train_epoch_end(self) -> None:
+        self._loop.batches_ended()
+        if not self._has_epoch_end:
+            self._epoch_ended()
+
+    def _on_evaluation_epoch_end(self) -> None:
+        self._loop.move("the end of evaluation")
+        if not self._has_epoch_end:
+            self._epoch_ended()
+
+    def _epoch_ended(self) -> None:
+        if not self._tuning:
+            self._loop.epoch_ended() if self._trainer.training else self._loop.evaluation_ended()
+
+    def _checkpoint_due(self, *_: object, **__: object) -> None:
+        if not self._tuning and not stack.in_signal_handler():
+            self._loop.checkpoint_due()
+
+    def _on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if self._job.stage == "fit" and not self._tuning:
+            if self._loop.has_run:
+                self._checkpoint_due()
+            checkpoint[STATE_KEY] = self._loop.state()
+
+    def _on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if not self._tuning:
+            state = checkpoint.get(STATE_KEY)
+            known = isinstance(state, dict) and state.get("format") == STATE_FORMAT
+            self._job.resumed = state if known else {}  # type: ignore[assignment]

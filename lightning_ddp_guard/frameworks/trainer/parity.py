@@ -1,0 +1,59 @@
+"""The private names of Lightning that a parity run needs."""
+
+import copy
+from types import ModuleType
+
+from lightning_ddp_guard.frameworks.trainer.namespaces import NAMESPACES, Callback, Trainer, classes
+
+_NOT_REPLICATED = ("deepspeed", "fsdp", "sharded", "modelparallel", "xla", "colossal", "bagua", "horovod")
+
+
+def set_rank_of_process(rank: int) -> None:
+    """Lightning reads the rank at import, which for a fork was in its parent."""
+    for namespace in NAMESPACES:
+        namespace.utilities.rank_zero_only.rank = rank
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The Trainer's own list, which its class does not declare."""
+    return vars(trainer)["callbacks"]
+
+
+def single_device_strategy(namespace: ModuleType) -> str | None:
+    return None if namespace.__version__.startswith("1.") else "auto"
+
+
+def ddp_strategy_like(namespace: ModuleType, asked: object, backend: str) -> tuple[object, str]:
+    """The script's DDP strategy for ranks that are already running, and the name of any that it replaces."""
+    ddp = namespace.strategies.DDPStrategy
+    name = asked if isinstance(asked, str) else " ".join(cls.__name__ for cls in type(asked).__mro__)
+    if any(word in name.lower() for word in _NOT_REPLICATED):
+        return ddp(process_group_backend=backend), name.split()[0]
+    if isinstance(asked, ddp):
+        strategy = copy.copy(asked)
+        strategy._process_group_backend, strategy._start_method = backend, "popen"
+        strategy._accelerator = strategy.parallel_devices = strategy.cluster_environment = None
+        return strategy, ""
+    options = dict(getattr(asked, "_ddp_kwargs", {}))
+    if "find_unused_parameters" in name:
+        options["find_unused_parameters"] = name.endswith("true")
+    return ddp(process_group_backend=backend, **options), ""
+
+
+def silent_logger(namespace: ModuleType, folder: str) -> object:
+    """A logger that accepts any call, so that `self.logger.experiment.add_image(...)` still runs."""
+
+    class SilentLogger(namespace.loggers.logger.DummyLogger):  # type: ignore[name-defined]
+        save_dir = log_dir = root_dir = folder
+
+    return SilentLogger()
+
+
+def is_mixed_precision(plugin: object) -> bool:
+    return isinstance(plugin, classes("plugins.MixedPrecision") + classes("plugins.MixedPrecisionPlugin"))
+
+
+def use_plain_precision_plugin(namespace: ModuleType, trainer: Trainer) -> None:
+    """Before Lightning 2.2 the class has a longer name."""
+    plain = getattr(namespace.plugins, "Precision", None) or namespace.plugins.PrecisionPlugin
+    trainer.strategy.precision_plugin = plain()

@@ -1,0 +1,1 @@
+"""The other ranks: rounds over the store, heartbeats, and the watchdog."""

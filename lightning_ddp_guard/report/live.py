@@ -1,0 +1,114 @@
+"""A run's report as it grows, and its way to the terminal and the disk."""
+
+import copy
+import threading
+from collections.abc import Iterable, Sequence
+
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.report import files, html, terminal
+from lightning_ddp_guard.report.document import Report
+from lightning_ddp_guard.report.for_parent import ReportForParent
+
+Mark = tuple[str, str, str]  # a rule, its status and the reason
+SECONDS_IN_PASSING = 0.25  # that a running job waits for a write; a slower one goes on behind its back
+SECONDS_TO_WRITE = 60  # at a stop, and at the end
+
+
+class LiveReport:
+    """Every rank keeps the same, so that any can leave it on disk. The main thread and the watchdog use it."""
+
+    def __init__(self, document: Report, folder: str, speaks: bool, for_parent: Sequence[ReportForParent] = ()) -> None:
+        self.document = document
+        self.folder = folder
+        self.speaks = speaks
+        self.folder_is_slow = False
+        self._for_parent = for_parent
+        self._lock = threading.RLock()
+        self._unwritten: tuple[Report, bool] | None = None  # the latest state, and whether with its page
+        self._writer: threading.Thread | None = None
+        self._write_failed = self._warned = False
+
+    @property
+    def path(self) -> str:
+        return files.inside(self.folder, files.JSON_NAME)
+
+    def has(self, finding: Finding) -> bool:
+        return _identity(finding) in map(_identity, list(self.document.findings))
+
+    def enter(self, findings: Iterable[Finding], marks: Iterable[Mark] = ()) -> list[Finding]:
+        """Returns the findings that are news. They are printed by then."""
+        with self._lock:
+            for mark in marks:
+                self.document.mark(*mark)
+            before = set(map(_identity, self.document.findings))
+            kept = [kept for finding in findings if (kept := self.document.add(finding))]
+            news = [finding for finding in kept if _identity(finding) not in before]
+        if loud := [finding for finding in news if finding.repaired or finding.at_least("warning")]:
+            if self.speaks:
+                terminal.show(*terminal.news_text(loud))
+            self.write()
+        return news
+
+    def record_stop(self, fatal: Sequence[Finding]) -> None:
+        """Have the report on disk, with what stops the job, before any rank raises."""
+        with self._lock:
+            self.document.sections["run"]["stopped_by"] = [[finding.rule, finding.subject] for finding in fatal]
+        self.write(final=True)
+
+    def note(self, section: str, value: object) -> None:
+        with self._lock:
+            self.document.sections[section] = value
+
+    def note_checks_off(self, reason: str) -> None:
+        self.note("checks_off", reason)
+        self.say(f"warning: {reason}, so nothing more is checked in this stage. The job goes on.")
+
+    def say(self, message: str) -> None:
+        if self.speaks:
+            terminal.show(terminal.remark(message))
+
+    def write(self, final: bool = False) -> bool:
+        """A `final` write adds the page. Returns whether the report is known to be on disk."""
+        with self._lock:
+            for parent in self._for_parent:
+                parent.write(self.document)
+            if not self.speaks:
+                return False
+            self._unwritten = copy.deepcopy(self.document), final or bool(self._unwritten and self._unwritten[1])
+            if self._writer is None:
+                self._writer = threading.Thread(target=self._write_latest, name="ddp-guard-writer", daemon=True)
+                self._writer.start()
+            writer = self._writer
+        writer.join(SECONDS_TO_WRITE if final else 0 if self.folder_is_slow else SECONDS_IN_PASSING)
+        self.folder_is_slow |= writer.is_alive()
+        return not (writer.is_alive() or self._write_failed)
+
+    def _write_latest(self) -> None:
+        while True:
+            with self._lock:
+                if self._unwritten is None:
+                    self._writer = None
+                    return
+                (document, page), self._unwritten = self._unwritten, None
+            try:
+                files.write_json(document, self.path)
+                if page:
+                    files.replace_file(files.inside(self.folder, files.HTML_NAME), html.render(document))
+                self._write_failed = False
+            except Exception as error:  # each file system raises its own
+                if not self._warned:
+                    self.say(f"warning: cannot write the report in {self.folder} ({error}). The job goes on.")
+                self._write_failed = self._warned = True
+
+    def is_on_disk(self, finding: Finding) -> bool:
+        """Whether another rank has written this finding already."""
+        try:
+            stored = files.read_json(self.path)
+        except Exception:
+            return False
+        same_run = stored.sections.get("run", {}).get("id") == self.document.sections["run"]["id"]
+        return same_run and any((f.rule, f.subject) == (finding.rule, finding.subject) for f in stored.findings)
+
+
+def _identity(finding: Finding) -> tuple[str, str, str, bool]:
+    return finding.rule, finding.subject, finding.severity, finding.repaired

@@ -1,0 +1,93 @@
+"""How far each process group has come, and the latest collectives that led there.
+
+On NCCL a collective returns at once, so a host's stack does not tell what its device waits for. Nor is NCCL's Flight
+Recorder asked: it may be off, its counters stop under blocking wait, and listing its entries can block.
+"""
+
+import json
+from collections import deque
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from lightning_ddp_guard.core.status import IssuedCollective, PendingCollective
+from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.taps.collectives import POINT_TO_POINT, Collective, tap_collectives
+from lightning_ddp_guard.taps.tap import Taps
+
+KEPT = 128  # for each group; hosts run ahead only until they next read a value
+_COUNTING_BACKENDS = ("nccl", "gloo", "xccl")  # a group with several counts the collectives of one alone
+_SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
+
+
+class CollectiveLog:
+    """The main thread writes it, and the watchdog's reads it. Neither touches a device."""
+
+    def __init__(self) -> None:
+        self._issued: dict[str, deque[IssuedCollective]] = {}
+        self._first: dict[str, int] = {}  # collectives up to this number came before the tap
+        self._uncountable: set[str] = set()  # some backends count a send, on the two ranks alone
+
+    def attach(self, taps: Taps) -> None:
+        self._first = self.enqueued()
+        tap_collectives(taps, self._note, issued=True)
+
+    def _note(self, call: Collective) -> None:
+        group = _groups().get(call.group, "")
+        if call.operation == POINT_TO_POINT:
+            self._uncountable.add(group)
+        elif group and (number := _count(call.group)):
+            given = call.given if call.operation in _SAME_SIZE_EVERYWHERE else None
+            shapes = "" if given is None else f"of {given.numel():,} x {str(given.dtype).removeprefix('torch.')}"
+            entry = IssuedCollective(number, call.operation, shapes, stack.users_line(stack.outward()))
+            self._issued.setdefault(group, deque(maxlen=KEPT)).append(entry)
+
+    def enqueued(self) -> dict[str, int]:
+        counts = {name: _count(group) for group, name in _groups().copy().items() if name not in self._uncountable}
+        return {name: count for name, count in counts.items() if count is not None}
+
+    def issued(self) -> dict[str, list[IssuedCollective]]:
+        """Each list begins with an entry without an operation, up to which nothing is known."""
+        found = {}
+        for group in self.enqueued():
+            entries = list(self._issued.get(group, deque()).copy())
+            unknown = entries[0].number - 1 if len(entries) == KEPT else self._first.get(group, 0)
+            found[group] = [IssuedCollective(unknown, "", "", ""), *entries]
+        return found
+
+
+def _groups() -> dict[dist.ProcessGroup, str]:
+    return dist.distributed_c10d._world.pg_names
+
+
+def _count(group: dist.ProcessGroup) -> int | None:
+    with suppress(AttributeError, RuntimeError, ValueError):  # the group may have been destroyed
+        if dist.get_backend(group) in _COUNTING_BACKENDS:
+            return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return None
+
+
+def _gloo_recorder(entries: bool) -> str:
+    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace_json", None)
+    return dump(entries, True) if dump else "{}"
+
+
+def gloo_counts() -> dict[str, tuple[int, int]]:
+    """Collectives begun and finished in each gloo group. Empty without Flight Recorder."""
+    return {
+        group: (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        for group, status in json.loads(_gloo_recorder(entries=False)).get("pg_status", {}).items()
+    }
+
+
+def unfinished_on_gloo() -> PendingCollective | None:
+    """The oldest one. Listing the entries takes tens of milliseconds."""
+    if any(begun > finished for begun, finished in gloo_counts().values()):
+        for entry in json.loads(_gloo_recorder(entries=True)).get("entries", []):
+            if not entry["retired"]:
+                operation = entry["profiling_name"].partition(":")[2]
+                same_everywhere = operation in ("all_reduce", "broadcast", "all_gather")
+                shapes = str(entry["input_sizes"])[:60] if same_everywhere else ""
+                return PendingCollective(entry["process_group"][0], "" if entry.get("is_p2p") else operation, shapes)
+    return None

@@ -1,0 +1,59 @@
+"""Questions about a live `DistributedDataParallel` object."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ddp_guard.core.job import Job
+from lightning_ddp_guard.taps.patches import private
+from lightning_ddp_guard.taps.tap import Taps
+
+
+def has_comm_hook(wrapper: DistributedDataParallel | None) -> bool:
+    return bool(getattr(wrapper, "_comm_hooks", None))
+
+
+def ignored_names(model: nn.Module) -> set[str]:
+    """The tensors that DDP was told to leave alone."""
+    return {name.lstrip(".") for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
+
+
+def broadcasts_buffers(job: Job) -> bool:
+    """Whether rank 0's buffers replace the others' at each step. Manual optimization does it only once."""
+    if job.ddp is None or not job.automatic_optimization:
+        return False
+    name = "forward_sync_buffers" if hasattr(job.ddp, "forward_sync_buffers") else "broadcast_buffers"
+    return bool(getattr(job.ddp, name))
+
+
+def after_wrapping(taps: Taps, model: nn.Module, act: Callable[[], None]) -> None:
+    """Right after DDP has built its reducer over this model."""
+
+    def wrapped(wrapper: DistributedDataParallel, *_: object, **__: object) -> None:
+        if any(module is model for module in wrapper.modules()):
+            act()
+
+    taps.after(DistributedDataParallel, "__init__", wrapped)
+
+
+def after_buffer_broadcast(taps: Taps, wrapper: DistributedDataParallel | None, act: Callable[[], None]) -> None:
+    if wrapper is not None:
+        taps.after(DistributedDataParallel, "_sync_buffers", lambda this: act() if this is wrapper else None)
+
+
+def broadcast_buffers_now(wrapper: DistributedDataParallel | None) -> None:
+    """Do the broadcast that the next forward owes, for a rank that may never make that forward."""
+    if wrapper is not None and wrapper.will_sync_module_buffers():
+        private(wrapper, "_sync_buffers")()
+        wrapper.require_forward_param_sync = False
+
+
+def backward_syncs(wrapper: DistributedDataParallel | None) -> bool:
+    """Whether a backward pass made now takes part in the all-reduce."""
+    return wrapper is not None and wrapper.require_backward_grad_sync
+
+
+def is_in_a_bucket(gradient: Tensor) -> bool:
+    """Under `gradient_as_bucket_view`, unless gradients are set to None between steps."""
+    return gradient._base is not None or gradient.untyped_storage().nbytes() > gradient.nbytes
