@@ -9,7 +9,6 @@ from rich.text import Text
 from lightning_ddp_guard.checks import catalog
 from lightning_ddp_guard.core.rule import RULES, rule_named
 from lightning_ddp_guard.preflight import command as parity
-from lightning_ddp_guard.preflight import rules  # noqa: F401
 from lightning_ddp_guard.report import files, html, rules_page, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
 

@@ -8,7 +8,7 @@ from lightning_ddp_guard.strategy import _Guarded, register
 __all__ = ["DDPGuardStrategy"]
 
 
-class DDPGuardStrategy(_Guarded, DDPStrategy):
+class DDPGuardStrategy(_Guarded, DDPStrategy):  # type: ignore[misc]  # the mixin is typed for the other namespace
     """`DDPStrategy` with every check on, for `pytorch_lightning`."""
 
 

@@ -96,7 +96,7 @@ class StateIsSaved(Event):
 
 
 class OnRequest(Event):
-    """A driver reports these only while someone listens. One that cannot raises `Unavailable`, which skips the check."""
+    """A driver reports these only while someone listens. One that cannot raises `Unavailable`; the check is skipped."""
 
 
 class LoadersAreBuilt(OnRequest):

@@ -140,7 +140,7 @@ class RankStatus(Frozen):
 
 
 def waiting_ranks(statuses: Mapping[int, RankStatus]) -> set[int]:
-    """Of ranks that stand still. One that has enqueued a collective which another has not waits, wherever its host is."""
+    """Of ranks that stand still. One that has enqueued more collectives than another waits, wherever its host is."""
     fewest: dict[str, int] = {}
     for status in statuses.values():
         for group, count in status.enqueued.items():

@@ -1,1 +1,1 @@
-"""When to audit, whom to ask, and when to stop. A driver calls `GuardedStage`; checks extend `Observer` and `Repair`."""
+"""When to audit, whom to ask, and when to stop. Drivers call `GuardedStage`; checks extend `Observer`, `Repair`."""

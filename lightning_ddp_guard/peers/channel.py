@@ -45,7 +45,7 @@ class Channel:
             return self._lead(name, text, judge, too_late, give_up)
 
         def hand_in(store: Store) -> None:
-            store.append(self.key(name, "records"), f"{self.rank} {text}\n")
+            store.append(self.key(name, "records"), f"{self.rank} {text}\n")  # type: ignore[attr-defined]
             store.add(self.key(name, "count"), 1)
 
         def read(store: Store) -> bytes | None:

@@ -7,6 +7,7 @@ Recorder asked: it may be off, its counters stop under blocking wait, and listin
 import json
 from collections import deque
 from contextlib import suppress
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -58,7 +59,7 @@ class CollectiveLog:
 
 
 def _groups() -> dict[dist.ProcessGroup, str]:
-    return dist.distributed_c10d._world.pg_names
+    return cast(dict[dist.ProcessGroup, str], dist.distributed_c10d._world.pg_names)
 
 
 def _count(group: dist.ProcessGroup) -> int | None:

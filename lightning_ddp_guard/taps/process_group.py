@@ -5,6 +5,9 @@ import re
 import torch
 import torch.distributed as dist
 
+from lightning_ddp_guard.core.errors import Unavailable
+from lightning_ddp_guard.taps.patches import private
+
 _BROKEN = re.compile(
     r"Connection (closed|reset)|Broken pipe|Timed out waiting|Socket closed|NCCL (error|comm)|gloo/transport"
 )
@@ -31,9 +34,9 @@ def own_connection(store: dist.Store) -> dist.Store:
 
 def timeout_seconds(device: torch.device) -> float:
     try:
-        return float(dist.group.WORLD._get_backend(device).options._timeout.total_seconds())  # type: ignore
-    except (AttributeError, RuntimeError):
-        return float(default_store().timeout.total_seconds())
+        return float(private(dist.group.WORLD, "_get_backend")(device).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError, Unavailable):
+        return float(private(default_store(), "timeout").total_seconds())
 
 
 def is_broken_connection(error: BaseException) -> bool:

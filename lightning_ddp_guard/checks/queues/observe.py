@@ -1,4 +1,4 @@
-"""Compares buffers and attributes by digest. One that differs is then watched, to see how a step writes and reads it."""
+"""Compares buffers and attributes by digest. One that differs is watched, to see how a step writes and reads it."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

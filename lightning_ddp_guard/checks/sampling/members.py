@@ -114,7 +114,8 @@ def _items(dataset: object, depth: int) -> _Items | None:
         return None
     if isinstance(dataset, ConcatDataset):
         return _joined(dataset.datasets, depth) or _by_position(dataset, size)
-    inner = [value for value in attributes.values() if isinstance(value, Dataset)] or [attributes.get("dataset")]
+    inner: list[object] = [value for value in attributes.values() if isinstance(value, Dataset)]
+    inner = inner or [attributes.get("dataset")]
     picked = _as_column(attributes.get("indices"))
     if inner[0] is not None and picked is not None and len(picked) == size:
         base = _items(inner[0], depth + 1)

@@ -194,8 +194,8 @@ def _as_indices(delivered: object) -> list[int] | None:
     listed = delivered if isinstance(delivered, list | tuple) else [delivered]
     if listed and type(listed[0]) is int and type(listed[-1]) is int:
         return listed if isinstance(listed, list) else list(listed)
-    whole = all(isinstance(i, Integral) or (isinstance(i, Tensor) and i.numel() == 1) for i in listed)
-    return [int(index) for index in listed] if listed and whole else None
+    whole = [int(i) for i in listed if isinstance(i, Integral) or (isinstance(i, Tensor) and i.numel() == 1)]
+    return whole if whole and len(whole) == len(listed) else None
 
 
 def _prime_from(number: int) -> int:

@@ -174,8 +174,8 @@ def lone_copies(copies: int, variable: str) -> Finding:
     return WrongWorldSize.finding(
         "warning",
         "world size",
-        f"A launcher started {copies} copies of this script ({variable}={copies}), and each trains alone, on one device.",
-        consequence="No gradient is shared: every copy goes through all the data, and they may overwrite each other's files.",
+        f"A launcher started {copies} copies of this script ({variable}={copies}), and each trains alone.",
+        consequence="No gradient is shared: each copy goes through all the data, and may overwrite the others' files.",
         fix=f'pass strategy="ddp_guard" or "ddp", with devices x num_nodes = {copies}',
     )
 

@@ -25,7 +25,7 @@ class TrainerLogEditor:
 
     def set_epoch_value(self, key: str, value: float) -> None:
         entry = self._key(key).entry
-        entry._computed = torch.full_like(private(entry, "_computed"), value)
+        vars(entry)["_computed"] = torch.full_like(private(entry, "_computed"), value)
 
     def set_step_value(self, name: str, value: float) -> None:
         self.edits += 1

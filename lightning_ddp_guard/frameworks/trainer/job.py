@@ -7,7 +7,6 @@ import torch
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree
 
 from lightning_ddp_guard.core.job import Limits, Phase, SavedState, Scheduled, TrainerFacts
@@ -87,7 +86,7 @@ class TrainerJob:
     @property
     def schedulers(self) -> Sequence[Scheduled]:
         return [
-            Scheduled(cast(LRScheduler, c.scheduler), c.interval == "step", c.frequency, c.reduce_on_plateau)
+            Scheduled(c.scheduler, c.interval == "step", c.frequency, c.reduce_on_plateau)
             for c in self._trainer.lr_scheduler_configs
         ]
 
