@@ -1,6 +1,7 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive the forks that tests make
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
 import torch._dynamo  # noqa: F401  (optimizers import it; pay for that once, before forking)

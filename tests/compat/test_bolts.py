@@ -11,7 +11,7 @@ from pl_bolts.models.self_supervised import BYOL, Moco_v2, SimCLR
 from support.ranks import run_command
 from torch.utils.data import DataLoader
 
-EXAMPLE = Path(__file__).parents[1] / "examples/bolts/train_moco.py"
+EXAMPLE = Path(__file__).parents[2] / "examples/bolts/train_moco.py"
 example = runpy.run_path(str(EXAMPLE))
 BRIEF = {"accelerator": "cpu", "devices": 2, "logger": False, "enable_checkpointing": False}
 

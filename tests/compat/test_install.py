@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.ranks import run_command
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def succeed(command, cwd):

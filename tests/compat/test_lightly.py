@@ -15,7 +15,7 @@ from lightly.models.modules.memory_bank import MemoryBankModule
 from support.ranks import run_command
 from torch import nn
 
-EXAMPLE = Path(__file__).parents[1] / "examples/lightly/train_contrastive.py"
+EXAMPLE = Path(__file__).parents[2] / "examples/lightly/train_contrastive.py"
 example = runpy.run_path(str(EXAMPLE))
 
 

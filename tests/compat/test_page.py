@@ -75,7 +75,7 @@ def test_the_page_of_a_real_divergence(launch, visit, scheme, paper):
 def test_256_ranks_and_a_hostile_name(tmp_path, visit, scheme, width):
     report = Report(256)
     digests = ["odd" if rank == 137 else "same" for rank in range(256)]
-    report.add(diverged_weights(["encoder.layer4.2.conv3.weight"], digests, "", "Last known equal at step 300."))
+    report.add(diverged_weights(["encoder.layer4.2.conv3.weight"], 1, digests, "Last known equal at step 300."))
     values = evidence([f"{rank / 256:.3f}" for rank in range(256)])
     report.add(Finding("unsynced-metric", "warning", HOSTILE, f"{HOSTILE} differs.", HOSTILE, ranks=values))
     report.mark("split-leak", "skipped", HOSTILE)

@@ -11,36 +11,43 @@ from datetime import timedelta
 import lightning.pytorch as pl
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from support.faults import At, forever
 from support.jobs import Classifier, Validating, fit, held_out, make_trainer, shuffled, trained
 from support.ranks import join_group, rank
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data import DataLoader, DistributedSampler
 
 import lightning_ddp_guard as guard
-from lightning_ddp_guard.checks.divergence.replicas import SameReplicas
-from lightning_ddp_guard.checks.loss.finite import FiniteLoss
-from lightning_ddp_guard.compat.patches import _Wrapped
-from lightning_ddp_guard.runtime import watchdog
-from lightning_ddp_guard.runtime.channel import Channel
+from lightning_ddp_guard.checks.batchnorm.repair import BatchNormRepair
+from lightning_ddp_guard.checks.divergence import averaging
+from lightning_ddp_guard.checks.divergence.judges import replicas as replica_judges
+from lightning_ddp_guard.checks.divergence.replicas import Replicas
+from lightning_ddp_guard.checks.loss.finite import LossValues
+from lightning_ddp_guard.checks.metrics.repair import MetricRepair
+from lightning_ddp_guard.peers import watchdog
+from lightning_ddp_guard.peers.channel import Channel
+from lightning_ddp_guard.taps.patches import Patch
 
 
 def leftovers(trainer, *others):
     loop = trainer.fit_loop.epoch_loop
     owners = [trainer, trainer.strategy, trainer.fit_loop, loop, loop.val_loop, loop._results, trainer.test_loop]
-    owners += [trainer._logger_connector, trainer._data_connector, *trainer.callbacks, *others]
+    owners += [trainer._logger_connector, trainer._data_connector, *trainer.callbacks, *others, pl.trainer.call]
+    owners += [DataLoader, DistributedSampler, DistributedDataParallel, dist.ProcessGroup, *nn.BatchNorm1d.__mro__]
+    attributes = [item for owner in owners for item in vars(owner).items()]
     modules = list(trainer.lightning_module.modules())
     return [
-        *(name for owner in owners for name, value in vars(owner).items() if isinstance(value, _Wrapped)),
+        *(name for name, value in attributes if isinstance(getattr(value, "ddp_guard_patch", value), Patch)),
         *(thread.name for thread in threading.enumerate() if "ddp-guard" in thread.name),
-        *(c for c in trainer.callbacks if type(c).__module__.startswith("lightning_ddp_guard.runtime")),
         *(hook for module in modules for hook in module._forward_pre_hooks),
         *(hook for p in modules[0].parameters() for hook in p._post_accumulate_grad_hooks or ()),
         *_global_optimizer_post_hooks,
         *_global_optimizer_pre_hooks,
-        *(name for name in ("allgather", "allreduce") if hasattr(getattr(dist.ProcessGroup, name), "__code__")),
         *psutil.Process().children(),
     ]
 
@@ -61,14 +68,41 @@ def break_method(cls, name, culprit):
 
 
 @pytest.mark.parametrize(
-    ("cls", "method", "culprit"),
-    [(SameReplicas, "observe", 1), (SameReplicas, "judge", 0), (FiniteLoss, "before_backward", 1)],
+    ("owner", "name", "culprit", "rule"),
+    [
+        (Replicas, "__init__", 1, "diverged-weights"),
+        (Replicas, "observe", 1, "diverged-weights"),
+        (replica_judges, "_conclude", 0, "diverged-weights"),
+        (LossValues, "_backward_starts", 1, "non-finite-loss"),
+    ],
 )
-def test_a_check_that_crashes_on_one_rank(launch, cls, method, culprit):
-    run = launch(lambda: break_method(cls, method, culprit) or tidy_fit(), crashes=True).quiet()
-    assert run.status(cls.rules[0].id) == "crashed" and run.status("stalled-rank") == "passed"
+def test_a_check_that_crashes_on_one_rank(launch, owner, name, culprit, rule):
+    run = launch(lambda: break_method(owner, name, culprit) or tidy_fit(), crashes=True).quiet()
+    assert run.status(rule) == "crashed" and run.status("stalled-rank") == "passed"
     assert run.logs[0].count("a check crashed") == 1
     assert run.results == launch(lambda: tidy_fit(stock=True)).results
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(averaging, "layouts"), (BatchNormRepair, "_agree"), (BatchNormRepair, "apply"), (MetricRepair, "_settle")],
+)
+def test_a_repair_that_crashes_on_one_rank_hangs_no_other(launch, owner, name):
+    class Model(Validating):
+        def loss(self, batch):
+            return super().loss(batch) * self.scale
+
+        def configure_optimizers(self):
+            self.scale = torch.ones((), requires_grad=True)
+            return torch.optim.SGD([*self.parameters(), self.scale], lr=0.01)
+
+    def job():
+        break_method(owner, name, culprit=1)
+        options = {"fix": True, "fail_on": "never"}
+        return fit(Model(nn.BatchNorm1d(12)), None, held_out(), guarded=options).global_step
+
+    run = launch(job, crashes=True).finished()
+    assert run.results == [12, 12] and run.logs[0].count("a repair crashed") == 1
 
 
 @pytest.mark.parametrize("bare", [0, 1])
@@ -120,10 +154,10 @@ def test_ctrl_c_reaches_a_rank_that_waits_in_the_guard(launch):
     assert launch(job, frozen=[1]).errors[0] == "SystemExit"
 
 
-def test_a_wait_in_the_guard_ends_with_the_process_groups_timeout(launch):
+def test_a_stall_ends_with_the_process_groups_own_timeout(launch):
     stall = At("on_train_batch_end", 1, 4, forever)
     run = launch(lambda: tidy_fit(callbacks=[stall], guarded={"timeout": timedelta(seconds=4)}), frozen=[1])
-    assert run.errors[0] == "GuardTimeout" and run.finding("stalled-rank")["subject"] == "rank 1"
+    assert run.errors[0] == "RuntimeError" and run.finding("stalled-rank")["subject"] == "rank 1"
 
 
 def test_a_barrier_that_ranks_meet_in_different_hooks(launch):
@@ -165,8 +199,8 @@ def test_keys_of_an_earlier_attempt_are_harmless(launch):
     def job():
         join_group()
         store = dist.distributed_c10d._get_default_store()
-        stale = '{"run": "old", "beat": 7, "gone": true, "notices": [{"lost": true}], "error": {"type": "OSError"}}'
-        store.set(f"ddp_guard/pulse/0/{rank()}", stale)
+        stale = '{"run": "old", "beat": 7, "gone": true, "notices": [{"rank_lost": true}], "checks_off": "old"}'
+        store.set(f"ddp_guard/status/0/{rank()}", stale)
         store.set("ddp_guard/old/batch/1/1/verdict", "null")
         return tidy_fit()
 
@@ -254,15 +288,15 @@ def test_checks_that_need_replicas_are_skipped_on_other_strategies(launch):
 @pytest.mark.parametrize("interval", [None, 100])
 def test_costly_audits_stretch_the_default_interval_on_all_ranks(launch, interval):
     def job():
-        audited, observe = [], SameReplicas.observe
+        audited, observe = [], Replicas.observe
 
         def slowly(check, point):
             if point == "batch":
-                audited.append(check.run.count)
-                time.sleep(0.25 if rank() == 1 and check.run.count >= 8 else 0)
+                audited.append(check.progress.count)
+                time.sleep(0.25 if rank() == 1 and check.progress.count >= 8 else 0)
             return observe(check, point)
 
-        SameReplicas.observe = slowly
+        Replicas.observe = slowly
         fit(Classifier(), shuffled(2 * 205, 1), max_epochs=1, guarded={"every_n_steps": interval})
         return audited
 

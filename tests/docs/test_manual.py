@@ -57,9 +57,7 @@ def test_yaml_snippets_load(launch, code):
 def test_shell_snippets(launch, code, monkeypatch):
     """`ddp-guard` commands are run. Those that build environments or start jobs are run by the tests of those."""
     monkeypatch.chdir(launch(lambda: trained(Classifier()), env={"DDP_GUARD_REPORT_DIR": "ddp_guard"}).folder)
-    targets = re.findall(
-        r"^([\w-]+):", (ROOT / "Makefile").read_text() + (ROOT / "compat.mk").read_text(), re.MULTILINE
-    )
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for words in (shlex.split(line, comments=True) for line in code.splitlines()):
         if words[0] == "ddp-guard" and words[1] != "parity":
             assert cli.main(words[1:]) == 0

@@ -2,12 +2,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import BackboneFinetuning, Callback, ModelCheckpoint
-from support.jobs import Classifier, Manual, Validating, fit, held_out, make_trainer, shuffled, trained
+from support.jobs import FIX, Classifier, Manual, Validating, fit, held_out, make_trainer, shuffled, trained
 from support.ranks import rank
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
-
-FIX = {"guarded": {"fix": True}}
 
 
 def flip_a_bit(tensor, place=3):

@@ -8,11 +8,10 @@ import pytest
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support.faults import At, forever
-from support.jobs import Classifier, Feed, Rows, Validating, fit, held_out, trained
+from support.jobs import FIX, Classifier, Feed, Rows, Validating, fit, held_out, trained
 from support.ranks import rank
 from torch.utils.data import DataLoader
 
-FIX = {"guarded": {"fix": True}}
 BRIEF = {"hang_timeout": 1.5}
 
 

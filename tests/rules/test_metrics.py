@@ -2,12 +2,10 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
-from support.jobs import Classifier, Rows, Validating, fit, held_out, make_trainer, shuffled, trained
+from support.jobs import FIX, Classifier, Rows, Validating, fit, held_out, make_trainer, shuffled, trained
 from support.ranks import rank
 
 import lightning_ddp_guard as guard
-
-FIX = {"guarded": {"fix": True}}
 
 
 def evaluating(step=None, end=None, **metrics):

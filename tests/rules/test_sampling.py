@@ -3,7 +3,7 @@ import random
 import lightning.pytorch as pl
 import pytest
 import torch
-from support.jobs import Classifier, Feed, Rows, Validating, fit, generator, make_trainer, shuffled, trained
+from support.jobs import FIX, Classifier, Feed, Rows, Validating, fit, generator, make_trainer, shuffled, trained
 from support.ranks import rank, world
 from torch.utils.data import (
     BatchSampler,
@@ -19,7 +19,6 @@ from torch.utils.data import (
 )
 
 OWN = {"use_distributed_sampler": False}
-FIX = {"guarded": {"fix": True}}
 
 
 def orders_differ(result):

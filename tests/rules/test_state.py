@@ -3,14 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.jobs import Classifier, Rows, fit, generator, shuffled, trained
+from support.jobs import FIX, Classifier, Rows, fit, generator, shuffled, trained
 from support.ranks import rank, world
 from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_ddp_guard as guard
-
-FIX = {"guarded": {"fix": True}}
 
 
 class NormThenRelu(nn.BatchNorm1d):

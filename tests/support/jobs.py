@@ -17,6 +17,7 @@ QUIET = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+FIX = {"guarded": {"fix": True}}
 
 
 def generator(seed):

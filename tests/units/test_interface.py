@@ -10,7 +10,8 @@ import torch
 from support.jobs import Classifier, make_trainer, shuffled, trained
 
 import lightning_ddp_guard as guard
-from lightning_ddp_guard.checks import FAMILIES
+from lightning_ddp_guard.checks.families import FAMILIES
+from lightning_ddp_guard.core.judge import JUDGES
 from lightning_ddp_guard.core.rule import RULES
 from lightning_ddp_guard.report import files
 
@@ -49,8 +50,11 @@ def test_public_names_and_rule_ids_are_kept():
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_every_rule_is_documented_checked_and_tested(rule):
     assert len(rule.summary()) < 80 and len(rule.documentation()) > 200
-    checks = [check for check in FAMILIES.get(rule.family, ()) if rule in check.rules]
-    assert rule.family == "parity" or any(not check.is_repair for check in checks)
+    if family := FAMILIES.get(rule.family):
+        assert any(rule in observer.rules for observer in family.observers)
+        assert any(rule in judge.evidence_for for judge in JUDGES.values())
+        assert rule.repairable == any(rule in repair.rules for repair in family.repairs)
+    assert family or rule.family == "parity"
     tests = "".join(path.read_text() for path in Path(__file__).parents[1].glob("[rp]*/test_*.py"))
     assert re.search(f"[\"']{rule.id}[\"']", tests)
 

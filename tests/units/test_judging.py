@@ -1,7 +1,10 @@
-"""The pure parts: schedules, statistics, diagnoses and limits, without processes."""
+"""The pure parts: schedules, statistics and limits, without processes."""
 
+import itertools
 import math
 import random
+import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,15 +13,15 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from lightning_ddp_guard.checks.divergence.rules import diverged_weights
-from lightning_ddp_guard.checks.hangs.rules import diagnose
-from lightning_ddp_guard.checks.sampling.overlap import CHANCE, chance_if_honest, pairs_of
+from lightning_ddp_guard.checks.sampling.judges.pairs import CHANCE, chance_if_honest, pairs_of
 from lightning_ddp_guard.checks.scaling import curves, noise
-from lightning_ddp_guard.taps.schedulers import curve_of
+from lightning_ddp_guard.checks.scaling.probing import probe
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.engine.schedule import Schedule
 from lightning_ddp_guard.report import terminal
 from lightning_ddp_guard.report.document import Report
-from lightning_ddp_guard.engine.schedule import Schedule
+from lightning_ddp_guard.taps.schedulers import curve_of
 
 
 def audited(interval, batches, window=1):
@@ -48,7 +51,7 @@ def test_evidence_is_bounded_and_odd_ranks_are_a_minority(values):
 
 def test_ten_thousand_tensors_on_a_thousand_ranks_fit_one_screen():
     names, digests = [f"layers.{n}.weight" for n in range(10_000)], [f"{n % 300:016x}" for n in range(1024)]
-    lines = terminal.finding_text(diverged_weights(names, digests, "", "")).plain.splitlines()
+    lines = terminal.finding_text(diverged_weights(names, len(names), digests, "")).plain.splitlines()
     assert sum(math.ceil((len(line) or 1) / 100) for line in lines) <= 24
 
 
@@ -112,29 +115,33 @@ def test_the_peak_of_a_schedule_whose_base_rate_is_not_its_peak():
     assert noam(curves.peak_step(noam, 100)) == pytest.approx(4000**-0.5, rel=0.01)
 
 
-def test_a_schedule_with_side_effects_is_never_probed():
+def probed(function):
+    scheduler = lr_scheduler.LambdaLR(torch.optim.SGD([torch.zeros(1)], lr=1.0), function)
+    return probe([(scheduler, lambda curve: curve(30))], list[float])
+
+
+def test_the_users_schedule_is_asked_in_a_copy(tmp_path):
     calls = []
-    assert height(lambda o: lr_scheduler.LambdaLR(o, lambda step: calls.append(step) or 1)) is None
-    assert calls == [0]
+
+    def factor(step):
+        calls.append(step)
+        with suppress(OSError), open(tmp_path / "log", "a") as log:
+            log.write("called ")
+        return 1 / (1 + step)
+
+    assert probed(factor) == {0: [1 / 31]}
+    assert calls == [0] and (tmp_path / "log").read_text() == "called "
 
 
-def pulse(operation=None, group="0", **fields):
-    collective = None if operation is None else {"group": group, "operation": operation, "shapes": ""}
-    place = {"stage": "fit", "training": (0, 1, ""), "batch": 0, "place": "backward", "line": "train.py:1"}
-    return place | {"idle": 200, "collective": collective} | fields
+def test_a_schedule_that_keeps_state_or_never_answers_gives_no_curve():
+    factors = itertools.count(1)
+    assert probed(lambda _: 1 / next(factors)) == {}
+    assert next(factors) == 2
+    assert probed(lambda step: time.sleep(3600 * step) or 1) == {}
 
 
-@pytest.mark.parametrize(
-    ("pulses", "rule", "fatal"),
-    [
-        ([pulse("barrier"), pulse("all_reduce")], "collective-mismatch", True),
-        ([pulse("barrier"), pulse("all_reduce", group="1"), pulse()], "stalled-rank", False),
-        ([pulse("", "nccl:0:7"), pulse("", "nccl:0:8", line="train.py:9")], "stalled-rank", False),
-        ([pulse("all_reduce"), pulse("all_reduce")], None, None),
-        ([pulse("barrier"), pulse(idle=0.5)], None, None),
-        ([pulse(), pulse()], None, None),
-    ],
-)
-def test_diagnoses(pulses, rule, fatal):
-    alarm = diagnose(dict(enumerate(pulses)), timeout=120, brief=2, abort=False)
-    assert ((alarm.finding.rule, alarm.fatal) if alarm else (None, None)) == (rule, fatal)
+def test_very_short_epochs_are_audited_ever_more_rarely():
+    schedule = Schedule(100)
+    chosen = [epoch + 1 for epoch in range(200) if schedule.audits_pass("epoch", 2 * epoch)]
+    assert chosen == [*range(1, 17), 32, 64, 114, 128, 178]
+    assert all(schedule.audits_pass("evaluation", 100 * epoch) for epoch in range(200))

@@ -25,7 +25,7 @@ class Held(Frozen):
 
 def held_state(model: nn.Module) -> dict[str, Held]:
     """Looked up afresh each time, since buffers may be made late or rebound."""
-    found, ignored = dict[str, Tensor](), ddp.ignored_names(model)
+    found, ignored = dict[str, Held](), ddp.ignored_names(model)
     for prefix, module in model.named_modules():
         if not (isinstance(module, NormWithStatistics | Metric) or type(module).__module__.startswith("torch.ao.")):
             found |= {f"{prefix}.{name}".lstrip("."): held for name, held in _held_by(module)}
