@@ -8,7 +8,7 @@ import tempfile
 
 import lightning.pytorch as pl
 
-from lightning_ddp_guard.runtime.hooks import Hooks
+from lightning_ddp_guard.frameworks.trainer.driver import RUNNING
 
 FORK = multiprocessing.get_context("fork")
 
@@ -61,7 +61,7 @@ def side_by_side(jobs, ranks=2, deadline=3600):
     return [[found[side, rank] for rank in range(ranks)] for side in range(len(jobs))]
 
 
-def make_trainer(strategy, steps, callbacks=()):
+def make_trainer(strategy, steps, callbacks=(), **options):
     return pl.Trainer(
         accelerator="cpu",
         devices=int(os.environ["WORLD_SIZE"]),
@@ -72,11 +72,12 @@ def make_trainer(strategy, steps, callbacks=()):
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
 
 
 def seconds_in_guard(trainer):
-    return sum(callback.run.meter.spent for callback in trainer.callbacks if isinstance(callback, Hooks))
+    return RUNNING[trainer].stage.cost.meter.spent if trainer in RUNNING else 0.0
 
 
 def table(header, rows):

@@ -1,8 +1,10 @@
 """Extra memory on rank 0, which also judges."""
 
 import ctypes
+import os
 import platform
-import resource
+import re
+from pathlib import Path
 
 import lightning.pytorch as pl
 import psutil
@@ -20,13 +22,20 @@ def return_freed_memory():
         ctypes.CDLL(None).mallopt(mmap_threshold, 128 * 1024)
 
 
-def peak(strategy):
-    def job():
-        return_freed_memory()
-        make_trainer(strategy, 4).fit(models.one_gigabyte())
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+def peak_over_stock(make):
+    def peak(strategy):
+        def job():
+            return_freed_memory()
+            os.environ["DDP_GUARD_FAIL_ON"] = "never"
+            model = make()
+            with open("/proc/self/clear_refs", "w") as counters:  # what making it took is not the fit's
+                counters.write("5")
+            make_trainer(strategy, 8).fit(model)
+            return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
-    return on_ranks(job)[0]
+        return on_ranks(job)[0]
+
+    return f"{peak('ddp_guard') - peak('ddp'):+.0f} MB"
 
 
 class Resident(pl.Callback):
@@ -49,7 +58,11 @@ def growth():
 
 def main():
     rows = [
-        ("Peak over stock, at 1 GB of weights", f"{peak('ddp_guard') - peak('ddp'):+.0f} MB"),
+        ("Peak over stock, at 1 GB of weights", peak_over_stock(models.one_gigabyte)),
+        ("The same, with a 200 MB `uint8` attribute that differs by rank", peak_over_stock(models.large_attribute)),
+        ("The same, with a 1 GB queue that differs by rank", peak_over_stock(models.large_queue)),
+        ("The same, with a 4 GB memory-mapped dataset", peak_over_stock(models.memory_mapped)),
+        ("The same, with a dataset of a million file names", peak_over_stock(models.million_files)),
         ("Growth from step 1,000 to 100,000, one epoch of 10 million samples", f"{growth():+.1f} MB"),
     ]
     table(["Resident memory of rank 0", "Measured"], rows)

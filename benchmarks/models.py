@@ -1,6 +1,10 @@
 """The jobs that are timed."""
 
+import os
+import tempfile
+
 import lightning.pytorch as pl
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -27,10 +31,10 @@ class Made(Dataset):
 class Job(pl.LightningModule):
     def __init__(self, network, shape, batch, samples=100_000):
         super().__init__()
-        self.network, self.shape, self.batch, self.samples = network, shape, batch, samples
+        self.network, self.batch, self.data = network, batch, Made(samples, shape)
 
     def train_dataloader(self):
-        return DataLoader(Made(self.samples, self.shape), self.batch, shuffle=True, collate_fn=tuple)
+        return DataLoader(self.data, self.batch, shuffle=True, collate_fn=tuple)
 
     def training_step(self, batch, index):
         return F.cross_entropy(self.network(batch[0]), batch[1])
@@ -72,3 +76,47 @@ def tiny(batch=8, samples=100_000):
 
 def one_gigabyte():
     return Job(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(60))), (2048,), 2)
+
+
+def large_attribute():
+    job = tiny()
+    job.masks = torch.full((200_000_000,), int(os.environ["LOCAL_RANK"]), dtype=torch.uint8)
+    return job
+
+
+def large_queue():
+    def enqueue(_, inputs):
+        job.queue[8 * job.global_step :][:8] = inputs[0].repeat(1, 16)
+
+    job = tiny()
+    job.register_buffer("queue", torch.ones(2_000_000, 128))
+    job.network.register_forward_pre_hook(enqueue)
+    return job
+
+
+def memory_mapped():
+    job = tiny(samples=1_000_000)
+    with tempfile.TemporaryFile() as file:
+        job.data.images = np.asarray(np.memmap(file, np.uint8, "w+", shape=(1_000_000, 4000)))
+    return job
+
+
+def million_files():
+    job = tiny(samples=1_000_000)
+    job.data.samples = [(f"train/n{index % 1000:08}/{index}.jpg", index % 1000) for index in range(1_000_000)]
+    return job
+
+
+class ManyOptimizers(Job):
+    def __init__(self, count=500):
+        super().__init__(nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(count))), (10,), 8)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, index))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(layer.parameters(), lr=1e-3) for layer in self.network]

@@ -11,27 +11,27 @@ from torch.distributed import TCPStore
 import lightning_ddp_guard as guard
 from benchmarks import models
 from benchmarks.harness import free_port, make_trainer, on_ranks, table
-from lightning_ddp_guard.runtime.channel import Channel, encode, until
-from lightning_ddp_guard.runtime.line import Line
+from lightning_ddp_guard.peers.channel import Channel, after
+from lightning_ddp_guard.peers.connection import StoreConnection
 
 SIZES = (8, 64, 256, 1024)
 AUDITS = 5
 
 
-def simulate(size, record, judge):
+def simulate(size, text, judge):
     """Each simulated rank has a connection of its own, and hands in a copy of a real record."""
     port = free_port()
     server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     clients = [TCPStore("127.0.0.1", port) for _ in range(size - 1)]
-    channel = Channel(Line(server), "bench", 0, size)
+    channel = Channel(StoreConnection(server), "bench", 0, size)
     leading, serving, keys = [], [], []
     for audit in map(str, range(AUDITS)):
-        text, start = encode(record), time.perf_counter()
+        start = time.perf_counter()
         for rank, client in enumerate(clients, 1):
-            client.append(channel.key(audit, "records"), f"[{rank},{text}],")
+            client.append(channel.key(audit, "records"), f"{rank} {text}\n")
             client.add(channel.key(audit, "count"), 1)
         handed_in = time.perf_counter()
-        channel.exchange(audit, record, judge, until(60))
+        channel.exchange(audit, text, judge, after(60), after(60))
         judged = time.perf_counter()
         for client in clients:
             client.check([channel.key(audit, "verdict")])
@@ -39,7 +39,7 @@ def simulate(size, record, judge):
         leading.append(judged - handed_in)
         serving.append(time.perf_counter() - judged + handed_in - start)
         keys.append(server.num_keys())
-    channel.line.close()
+    channel.connection.close()
     times = (f"{statistics.median(seconds) * 1e3:.1f} ms" for seconds in (leading, serving))
     return f"{size:,}", f"{len(text):,} B", *times, f"{keys[-1] - keys[0]:+}"
 
@@ -47,10 +47,10 @@ def simulate(size, record, judge):
 def simulated():
     rows, exchange = [], Channel.exchange
 
-    def also_simulated(channel, name, record, judge, give_up):
+    def also_simulated(channel, name, text, judge, *deadlines):
         if channel.rank == 0 and name.startswith("batch/100/"):
-            rows.extend(simulate(size, record, judge) for size in SIZES)
-        return exchange(channel, name, record, judge, give_up)
+            rows.extend(simulate(size, text, judge) for size in SIZES)
+        return exchange(channel, name, text, judge, *deadlines)
 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar, TypedDict
-
-from typing_extensions import Unpack
+from typing import Any, ClassVar
 
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
 from lightning_ddp_guard.checks.families import FAMILIES
@@ -21,17 +19,9 @@ from lightning_ddp_guard.preflight import rules as _parity_rules  # noqa: F401  
 from lightning_ddp_guard.report.for_parent import ReportForParent
 
 
-class _Options(TypedDict, total=False):
-    fail_on: str | None
-    ignore: str | list[str] | None
-    fix: bool | int | str | list[str] | None
-    report_dir: str | Path | None
-    every_n_steps: int | float | None
-    hang_timeout: float | None
-    on_hang: str | None
-
-
 class _Guard(Callback):
+    """Subclasses pass on `**kwargs: Any`, which LightningCLI follows to the options here; `Unpack` would hide them."""
+
     _family: ClassVar[str | None] = None  # None: all of them
     _settings: object = None
 
@@ -106,7 +96,7 @@ class SyncBatchNormGuard(_Guard):
 
     _family = "SyncBatchNormGuard"
 
-    def __init__(self, require: bool = False, min_batch_size: int = 16, **kwargs: Unpack[_Options]) -> None:
+    def __init__(self, require: bool = False, min_batch_size: int = 16, **kwargs: Any) -> None:
         """Choose when unsynchronised BatchNorm counts.
 
         Args:
@@ -122,7 +112,7 @@ class QueueGuard(_Guard):
 
     _family = "QueueGuard"
 
-    def __init__(self, queues: str | list[str] | None = None, **kwargs: Unpack[_Options]) -> None:
+    def __init__(self, queues: str | list[str] | None = None, **kwargs: Any) -> None:
         """Queues are found by how they are written.
 
         Args:
@@ -142,7 +132,7 @@ class LRScalingGuard(_Guard):
         reference_lr: float | list[float] | None = None,
         reference_batch_size: int | None = None,
         rule: str | Callable[[float], float] = "auto",
-        **kwargs: Unpack[_Options],
+        **kwargs: Any,
     ) -> None:
         """Declare the recipe that the rate must follow from.
 

@@ -4,11 +4,16 @@ os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive the forks 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
+
+pytest.register_assert_rewrite("support")
+
 import torch._dynamo  # noqa: F401  (optimizers import it; pay for that once, before forking)
 from hypothesis import settings
 from support.ranks import LOOPBACK, Launcher
 
-import lightning_ddp_guard  # noqa: F401
+from lightning_ddp_guard.report import html
+
+html._template()  # or every run would compile it
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -111,9 +111,10 @@ class Judging:
                 what = "a repair" if is_repair else "a check"
                 self._report.say(f"{what} crashed ({reason}) and is off: {', '.join(rules)}. The job goes on.")
             for rule in rules:
-                self._decline(rule, reason) if is_repair and status == "skipped" else self._mark(
-                    [(rule, status, reason)]
-                )
+                if is_repair and status == "skipped":
+                    self._decline(rule, reason)
+                else:
+                    self._mark([(rule, status, reason)])
 
     def _mark(self, marks: Iterable[Mark]) -> None:
         for rule, status, reason in marks:

@@ -1,11 +1,16 @@
 """The self-contained HTML page."""
 
+import functools
 from dataclasses import dataclass
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
 from lightning_ddp_guard.core.text import plural, printable
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.terminal import place_of, tally
+
+if TYPE_CHECKING:
+    import jinja2
 
 PLOT_WIDTH = 720
 PLOT_HEIGHT = 280
@@ -84,16 +89,20 @@ def _rows(table: dict[str, object]) -> dict[str, list[str]]:
     return {key.replace("_", " "): _lines(value) for key, value in table.items() if value not in (None, "", [])}
 
 
-def render(report: Report) -> str:
+@functools.cache
+def _template() -> "jinja2.Template":
     import jinja2  # not needed until a run ends
 
     environment = jinja2.Environment(
         autoescape=True, finalize=lambda value: printable(value) if type(value) is str else value
     )
-    template = environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
+    return environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
+
+
+def render(report: Report) -> str:
     tone, verdict = _verdict(report)
     tables = {name: report.sections.get(name) for name in ("parity", "exception", "run", "cost")}
-    return template.render(
+    return _template().render(
         report=report,
         tone=tone,
         verdict=verdict,

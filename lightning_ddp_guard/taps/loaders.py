@@ -6,7 +6,7 @@ from typing import TypeGuard, cast
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from lightning_ddp_guard.taps.patches import Call, replaced
+from lightning_ddp_guard.taps.patches import Call, private, replaced
 from lightning_ddp_guard.taps.tap import Taps
 
 Loader = DataLoader[object]
@@ -128,9 +128,10 @@ class IndexTaps:
 
     def _make_iterator(self, make: Call, loader: Loader) -> None:
         if id(loader) in self._draws:
-            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            tapped = _TappedSampler(getattr(loader, name), self._draws[id(loader)][1], 4 + batches_drawn_ahead(loader))
-            with replaced(loader, name, tapped):
+            tapped = _TappedSampler(loader._index_sampler, self._draws[id(loader)][1], 4 + batches_drawn_ahead(loader))
+            usual = private(DataLoader, "_index_sampler").fget
+            # Not on the loader itself, whose samplers are read while its iterator begins to draw.
+            with replaced(DataLoader, "_index_sampler", property(lambda it: tapped if it is loader else usual(it))):
                 make(loader)
 
 

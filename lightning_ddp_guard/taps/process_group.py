@@ -9,7 +9,8 @@ from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.taps.patches import private
 
 _BROKEN = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Timed out waiting|Socket closed|NCCL (error|comm)|gloo/transport"
+    r"Connection (closed|reset)|Broken pipe|Timed out waiting|Socket closed|pair closure|NCCL (error|comm)"
+    r"|gloo/transport"
 )
 
 

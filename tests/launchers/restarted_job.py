@@ -20,5 +20,5 @@ class DiesAtFirst(pl.Callback):
 
 
 if ATTEMPT == "1":
-    assert any("ddp_guard/pulse" in key for key in store.list_keys())
+    assert any("ddp_guard/status" in key for key in store.list_keys())
 trainer_for("ddp", callbacks=[DiesAtFirst()]).fit(Model(faulty=False))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.plugins import HalfPrecision, MixedPrecision
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from parity.kit import Model, classify, compare, contrast, fit, matches, only_finding, points, why_inconclusive
 from torch import nn
@@ -161,3 +161,11 @@ def test_the_command_and_the_assertion_can_keep_the_precision(tmp_path, monkeypa
     assert main(["parity", "--steps", "1", "train.py"]) == 1
     assert main(["parity", "--steps", "1", "--keep-precision", "train.py"]) == 0
     assert_parity("train.py", steps=1, keep_precision=True)
+
+
+def test_a_plugin_inside_the_strategy_reaches_the_one_process_too():
+    class Doubles(Precision):
+        def pre_backward(self, tensor, module):
+            return super().pre_backward(2 * tensor, module)
+
+    matches(lambda: fit(Model(), strategy=DDPStrategy(precision_plugin=Doubles())), steps=1)

@@ -144,8 +144,12 @@ def test_a_glob_names_a_queue(launch):
 
 @pytest.mark.parametrize("registered", [False, True])
 def test_a_tensor_attribute_that_differs_from_the_start(launch, registered):
+    class Model(Classifier):
+        def forward(self, features):
+            return super().forward(features @ self.basis) + 0 * self.my_labels[0]
+
     def job():
-        model, basis = Classifier(), torch.randn(6, 6, generator=generator(rank()))
+        model, basis = Model(), torch.randn(6, 6, generator=generator(rank()))
         model.register_buffer("basis", basis) if registered else setattr(model, "basis", basis)
         model.my_labels = torch.arange(8) + 8 * rank()
         return trained(model)

@@ -103,6 +103,18 @@ class Manual(Classifier):
         self.automatic_optimization = False
 
 
+class Scheduled(Classifier):
+    """`make(optimizer)` gives a scheduler, which steps with the optimizer."""
+
+    def __init__(self, make, *args):
+        super().__init__(*args)
+        self.make = make
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [{"scheduler": self.make(optimizer), "interval": "step"}]
+
+
 def make_trainer(guarded=None, stock=False, **options):
     """`guarded` holds the strategy's arguments."""
     strategy = (pl.strategies.DDPStrategy if stock else guard.DDPGuardStrategy)(**guarded or {})

@@ -93,11 +93,8 @@ class SameLogKeys(Observer):
         if isinstance(message, ShowKeys):
             yield KeyNames(self._pending, self._final or message.reduced, message.reduced)
         elif isinstance(message, KeysCleared):
-            self._cleared, self._all_final, self._answered = (
-                set(self._pending[: message.count]),
-                message.all_final,
-                True,
-            )
+            self._cleared = set(self._pending[: message.count])
+            self._all_final, self._answered = message.all_final, True
 
     def _evaluation_batch_starts(self, batch: events.EvaluationBatchStarts) -> None:
         self._first_evaluation_batch.remove()

@@ -26,7 +26,7 @@ class UngatheredQueue(Rule, family=FAMILY):
 
 
 class RankLocalState(Rule, family=FAMILY):
-    """A buffer drifts apart, or a tensor attribute that training reads differs from the start.
+    """A buffer drifts apart, or a tensor attribute differs from the start.
 
     A warning. A codebook, centre or moving average that is updated from the local batch is either
     overwritten with rank 0's at the next forward, or left different on each rank. A plain tensor attribute,

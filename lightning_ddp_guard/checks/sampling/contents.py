@@ -71,22 +71,25 @@ def telling_leaves(samples: Sequence[Sample], indices: Sequence[int | None]) -> 
 
     Counters, sorted labels, round-robin classes and functions of the index are all too regular to tell.
     """
-    found = []
-    for path in varying_leaves(samples):
-        leaves = [sample.get(path) for sample in samples]
-        tags = [leaf.tag for leaf in leaves if leaf is not None and leaf.tag is not None]
-        if len(tags) < len(samples):
-            continue
-        numbers = all(leaf is not None and leaf.is_number for leaf in leaves)
-        known = sorted((index, tag) for index, tag in zip(indices, tags) if index is not None)
-        if numbers and len(known) == len(tags):
-            tags, span = [tag for _, tag in known], max(tags) - min(tags) + 1
-            if tags == sorted(tags) or len({(tag - index) % span for index, tag in known}) == 1:
-                continue
-        steps = [b - a for a, b in itertools.pairwise(tags)] if numbers else tags
-        if len({tuple(steps[i : i + _PATTERN]) for i in range(len(steps) - _PATTERN + 1)}) >= _PATTERNS_NEEDED:
-            found.append(path)
-    return found
+    return [path for path in varying_leaves(samples) if _tells([sample.get(path) for sample in samples], indices)]
+
+
+def _tells(leaves: Sequence[Leaf | None], indices: Sequence[int | None]) -> bool:
+    tags = [leaf.tag for leaf in leaves if leaf is not None and leaf.tag is not None]
+    if len(tags) < len(leaves):
+        return False
+    if not all(leaf is not None and leaf.is_number for leaf in leaves):
+        return _is_irregular(tags)
+    known = sorted((index, tag) for index, tag in zip(indices, tags) if index is not None)
+    if len(known) == len(tags):
+        tags, span = [tag for _, tag in known], max(tags) - min(tags) + 1
+        if tags == sorted(tags) or len({(tag - index) % span for index, tag in known}) == 1:
+            return False
+    return _is_irregular([b - a for a, b in itertools.pairwise(tags)])
+
+
+def _is_irregular(values: Sequence[int]) -> bool:
+    return len({tuple(values[i : i + _PATTERN]) for i in range(len(values) - _PATTERN + 1)}) >= _PATTERNS_NEEDED
 
 
 def signature(sample: Sample, paths: Sequence[str]) -> int:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from lightning_ddp_guard.checks.sampling import chain
 from lightning_ddp_guard.checks.sampling.chain import Counters
+from lightning_ddp_guard.checks.sampling.draws import DrawWatcher
 from lightning_ddp_guard.checks.sampling.judges.layout import SampledItems, ShowItems
-from lightning_ddp_guard.checks.sampling.judges.randomness import Drawn, Draws
 from lightning_ddp_guard.checks.sampling.judges.samples import LoaderPast
 from lightning_ddp_guard.checks.sampling.order import OrderTracker
 from lightning_ddp_guard.checks.sampling.rules import (
@@ -20,9 +20,8 @@ from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.events import Point
 from lightning_ddp_guard.core.record import Memo, Message, Record
 from lightning_ddp_guard.engine.observer import Context, Observer
-from lightning_ddp_guard.taps import loaders, randomness
+from lightning_ddp_guard.taps import loaders
 from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
-from lightning_ddp_guard.taps.patches import Call, replaced
 
 
 class Delivery(Observer):
@@ -40,7 +39,7 @@ class Delivery(Observer):
         self._counters: dict[int, Counters] = {}  # by loader, as of when it began to draw
         self._following, self._last_was_audited = True, False
         self._sent_at = 0
-        self._draws = _DrawWatcher(self)
+        self._draws = DrawWatcher(self)
         self.listen(events.LoaderPrepared, self._follow)
         self.listen(events.EpochStarts, self._epoch_starts)
         self.listen(events.BatchesEnded, self._batches_ended)
@@ -121,45 +120,3 @@ class Delivery(Observer):
             elif isinstance(message, ShowItems) and message.loader == tracker.name and tracker.members:
                 ids = tracker.members.ids.tolist() if self.rank in message.asked else []
                 yield SampledItems(tracker.name, tracker.shape, tracker.members.named, ids)
-
-
-class _DrawWatcher:
-    """Which generators the step and the loader draw from."""
-
-    def __init__(self, observer: Observer) -> None:
-        self._taps, self._progress, self._device = observer.taps, observer.progress, observer.job.device
-        self._in_step: Drawn = None
-        self._in_loader: Drawn = None
-        self._at_batch_start: list[int] = []
-        self._after_audit: tuple[int, list[int]] | None = None  # with the number of that batch
-        self._in_workers: randomness.WatchedCollate | None = None
-        observer.listen(events.WatchedBatchStarts, self._batch_starts)
-        observer.listen(events.EvaluationStarts, self._forget)
-
-    def follow(self, loader: object) -> None:
-        if self._in_workers is not None or not loaders.has_plain_iterator(loader) or not loader.num_workers:
-            return
-        self._in_workers = collate = randomness.WatchedCollate(loader.collate_fn)
-        wanted = id(loader)
-
-        def make_iterator(make: Call, made_for: Loader) -> None:
-            if id(made_for) == wanted and self._progress.count == 0:
-                with replaced(made_for, "collate_fn", collate):
-                    make(made_for)
-
-        loaders.around_new_iterators(self._taps, make_iterator)
-
-    def _batch_starts(self, _: events.WatchedBatchStarts) -> None:
-        self._at_batch_start = randomness.digests(self._device)
-        # The first fetch of an epoch also shuffles.
-        if self._after_audit and self._after_audit[0] == self._progress.count - 1 and self._progress.batch > 0:
-            self._in_loader = randomness.drawn_from(self._after_audit[1], self._at_batch_start)
-
-    def _forget(self, _: events.EvaluationStarts) -> None:
-        self._after_audit = None
-
-    def record(self, after_batch: bool) -> Draws:
-        if after_batch:
-            self._after_audit = self._progress.count, randomness.digests(self._device)
-            self._in_step = randomness.drawn_from(self._at_batch_start, self._after_audit[1])
-        return Draws(self._in_step, self._in_workers.drawn() if self._in_workers else self._in_loader)

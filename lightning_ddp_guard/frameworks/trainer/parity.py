@@ -23,6 +23,11 @@ def single_device_strategy(namespace: ModuleType) -> str | None:
     return None if namespace.__version__.startswith("1.") else "auto"
 
 
+def precision_plugins_of(strategy: object) -> list[object]:
+    """The one that was passed to the script's strategy, if any."""
+    return [plugin] if (plugin := getattr(strategy, "_precision_plugin", None)) is not None else []
+
+
 def ddp_strategy_like(namespace: ModuleType, asked: object, backend: str) -> tuple[object, str]:
     """The script's DDP strategy for ranks that are already running, and the name of any that it replaces."""
     ddp = namespace.strategies.DDPStrategy

@@ -40,6 +40,7 @@ def trainer_arguments(
             record.notes.append(f"The strategy {replaced} was run as plain DDP.")
     else:
         strategy = internals.single_device_strategy(namespace)
+        kept += internals.precision_plugins_of(given.get("strategy"))
     folder = str(spec.file("output"))
     return given | {
         "accelerator": spec.accelerator,

@@ -137,19 +137,29 @@ def _cause(seen: Sequence[Samples]) -> str:
 def _judge_overlap(seen: Sequence[Samples], same_dataset: bool | None, past: LoaderPast) -> Outcomes:
     if any(samples.replacement for samples in seen):
         return
-    first, cause, sampled = seen[0], _cause(seen), sum(len(samples.indices) for samples in seen)
-    pairs, shuffled = pairs_of([samples.indices for samples in seen]), all(samples.shuffled for samples in seen)
+    first, cause, pairs = seen[0], _cause(seen), pairs_of([samples.indices for samples in seen])
     if cause != "unknown" and pairs.across >= 3 and same_dataset is not False:
-        yield rules.overlapping_shards(first.subject, cause, pairs.across, sampled)
-        return
-    if not same_dataset:  # else equal contents under two indices are honest duplicates
-        pairs = pairs_of([samples.contents for samples in seen], skip_neighbours=not shuffled)
-    elif first.shape.share is not None and not are_sharded([samples.shape for samples in seen]):
-        return
-    kind = "indices" if same_dataset else "contents"
-    epoch = first.epoch if shuffled and not first.shape.stream else 0  # only shuffles are independent
+        yield rules.overlapping_shards(first.subject, cause, pairs.across, _count(seen))
+    elif not same_dataset:  # else equal contents under two indices are honest duplicates
+        pairs = pairs_of([samples.contents for samples in seen], skip_neighbours=not _are_shuffled(seen))
+        yield from _judge_by_chance(seen, "contents", pairs, past)
+    elif first.shape.share is None or are_sharded([samples.shape for samples in seen]):
+        yield from _judge_by_chance(seen, "indices", pairs, past)
+
+
+def _judge_by_chance(seen: Sequence[Samples], kind: str, pairs: Pairs, past: LoaderPast) -> Outcomes:
+    first = seen[0]
+    epoch = first.epoch if _are_shuffled(seen) and not first.shape.stream else 0  # only shuffles are independent
     epochs = dict(sorted({**past.pairs.get(kind, {}), epoch: pairs}.items())[-KEPT_EPOCHS:])
     yield replace(past, pairs={**past.pairs, kind: epochs})
-    sizeable = 2 * pairs.across >= MIN_SHARE * sampled * min(samples.progress for samples in seen)
+    sizeable = 2 * pairs.across >= MIN_SHARE * _count(seen) * min(samples.progress for samples in seen)
     if sizeable and chance_if_honest(list(epochs.values())) < CHANCE:
-        yield rules.overlapping_shards(first.subject, cause, pairs.across, sampled)
+        yield rules.overlapping_shards(first.subject, _cause(seen), pairs.across, _count(seen))
+
+
+def _are_shuffled(seen: Sequence[Samples]) -> bool:
+    return all(samples.shuffled for samples in seen)
+
+
+def _count(seen: Sequence[Samples]) -> int:
+    return sum(len(samples.indices) for samples in seen)

@@ -1,0 +1,42 @@
+"""Jobs that are large in a way that the guard's cost must not follow: the CPU time of a whole fit, against stock."""
+
+import gc
+import statistics
+import time
+
+from benchmarks import models
+from benchmarks.harness import make_trainer, side_by_side, table
+
+ROUNDS = 3
+JOBS = [  # with their optimizer steps
+    ("2,000 epochs of 2 batches", lambda: models.tiny(samples=32), 4000),
+    ("500 optimizers, 20 batches", models.ManyOptimizers, 500 * 20),
+    ("A million file names, 200 batches", models.million_files, 200),
+]
+
+
+def cpu_seconds(make, steps):
+    """Of both ranks and all their threads, for each side. The sides run at once, so the machine's drift is shared."""
+
+    def job(strategy):
+        model = make()
+        gc.collect()  # one full collection is due after the imports, and would land on one side's clock
+        start = time.process_time()
+        make_trainer(strategy, steps, max_epochs=-1).fit(model)
+        return time.process_time() - start
+
+    return [sum(ranks) for ranks in side_by_side([lambda: job("ddp"), lambda: job("ddp_guard")])]
+
+
+def row(name, make, steps):
+    rounds = [cpu_seconds(make, steps) for _ in range(ROUNDS)]
+    low, middle, high = sorted(guard / stock for stock, guard in rounds)
+    return (
+        name,
+        *(f"{statistics.median(side):.2f} s" for side in zip(*rounds)),
+        f"{middle:.2f} ({low:.2f} to {high:.2f})",
+    )
+
+
+def main():
+    table(["Job", "Stock", "Guard", "Guard / stock"], (row(*job) for job in JOBS))
