@@ -4,9 +4,6 @@ os.environ["OMP_NUM_THREADS"] = "1"  # a thread pool does not survive the forks 
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import pytest
-
-pytest.register_assert_rewrite("support")
-
 import torch._dynamo  # noqa: F401  (optimizers import it; pay for that once, before forking)
 from hypothesis import settings
 from support.ranks import LOOPBACK, Launcher

@@ -34,7 +34,7 @@ def test_every_repair_on_a_sharded_model_with_uneven_evaluation(launch):
     def job(*callbacks):
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         trainer = fit(model := Model(), shuffled(), held_out(17), strategy=strategy, callbacks=list(callbacks))
-        return [parameter.to_local().tolist() for parameter in model.parameters()], trainer.global_step
+        return [part.to_local().tolist() for part in model.state_dict().values()], trainer.global_step
 
     run = launch(lambda: job(guard.DDPGuard(fix=True))).finished()
     assert run.results == launch(job).finished().results

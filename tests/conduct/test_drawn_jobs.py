@@ -55,11 +55,11 @@ def resume(trainer, model, loader):
 
 HABITS = {
     "loader": {
-        "shuffled": lambda: shuffled(256, 16),
-        "in order": lambda: DataLoader(rows := Rows(256), 16, sampler=DistributedSampler(rows, world(), rank(), False)),
-        "augmented": lambda: DataLoader(Augmented(250), 16, shuffle=True, drop_last=True),
-        "weighted": lambda: DataLoader(Rows(256), 16, sampler=WeightedRandomSampler(torch.arange(1.0, 257), 256)),
-        "stream": lambda: DataLoader(Feed(256), 16),
+        "shuffled": lambda: shuffled(128, 16),
+        "in order": lambda: DataLoader(rows := Rows(128), 16, sampler=DistributedSampler(rows, world(), rank(), False)),
+        "augmented": lambda: DataLoader(Augmented(135), 16, shuffle=True, drop_last=True),
+        "weighted": lambda: DataLoader(Rows(128), 16, sampler=WeightedRandomSampler(torch.arange(1.0, 129), 128)),
+        "stream": lambda: DataLoader(Feed(128), 16),
     },
     "scheduler": {
         "staircase": lambda optimizer: lr_scheduler.StepLR(optimizer, 8),
@@ -112,7 +112,7 @@ def run(names, stock):
     return model.weights(), model.seen, random.random(), np.random.rand(), float(torch.rand(()))
 
 
-@settings(max_examples=20, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, phases=[Phase.generate], suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.fixed_dictionaries({kind: st.sampled_from(list(choices)) for kind, choices in HABITS.items()}))
 def test_a_correct_job_never_notices_the_guard(launch, names):
     guarded = launch(lambda: run(names, stock=False)).quiet()

@@ -297,11 +297,11 @@ class LogsEachEpoch(Classifier):
 def test_rounds_do_not_grow_with_the_number_of_short_epochs(launch):
     def job():
         rounds, exchange = [], Channel.exchange
-        Channel.exchange = lambda self, name, *rest: rounds.append(self.rank) or exchange(self, name, *rest)
-        fit(LogsEachEpoch(), shuffled(16), max_epochs=300)
-        return len(rounds)
+        Channel.exchange = lambda self, name, *rest: rounds.append(name) or exchange(self, name, *rest)
+        fit(LogsEachEpoch(), shuffled(16), max_epochs=63)
+        return {name.split("/")[1] for name in rounds[1:]}
 
-    assert max(launch(job).quiet().results) < 100
+    assert launch(job).quiet().results == [{str(batches) for batches in (*range(17), 32, 63)}] * 2
 
 
 def test_a_lone_key_is_still_found_in_an_epoch_without_an_audit(launch):

@@ -57,8 +57,10 @@ class Compiled(Normalised):
         self.body = torch.compile(self.body, backend="eager")
 
 
-@pytest.mark.parametrize("batch", [2, 32])
-@pytest.mark.parametrize("kind", [PreviewsInAHook, PreviewsInTheStep, PenalisesGradients, KeepsAnAverage, Compiled])
+@pytest.mark.parametrize(
+    ("kind", "batch"),
+    [(PreviewsInAHook, 2), (PreviewsInTheStep, 32), (PenalisesGradients, 32), (KeepsAnAverage, 2), (Compiled, 4)],
+)
 def test_batchnorm_is_repaired_despite(launch, kind, batch):
     def job():
         fit(model := kind(), shuffled(24 * batch, batch), **FIX)

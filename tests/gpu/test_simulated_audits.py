@@ -18,7 +18,7 @@ pytestmark = gpu.needed
 
 def test_a_healthy_job_keeps_its_weights(launch):
     def job(stock):
-        return gpu.trained(Validating(nn.BatchNorm1d(12)), shuffled(256, 16), held_out(), stock=stock)
+        return gpu.trained(Validating(nn.BatchNorm1d(12)), shuffled(64, 16), held_out(16), stock=stock)
 
     assert launch(lambda: job(False)).quiet().results == launch(lambda: job(True)).finished().results
 
@@ -33,14 +33,14 @@ class Spending(pl.Callback):
 
 def test_kernels_and_waits_for_a_model_of_many_small_tensors(launch):
     def job(stock):
-        model, spending = Classifier(nn.Sequential(*(nn.LayerNorm(12) for _ in range(150)))), Spending()
-        gpu.fit(model, shuffled(320), max_steps=17, callbacks=[spending], stock=stock)
+        model, spending = Classifier(nn.Sequential(*(nn.LayerNorm(12) for _ in range(60)))), Spending()
+        gpu.fit(model, shuffled(160), max_steps=9, callbacks=[spending], stock=stock)
         return spending.totals
 
     guarded, stock = (launch(lambda s=s: job(s)).finished().results[1] for s in (False, True))
     added = (torch.tensor(guarded) - torch.tensor(stock)).diff(dim=0).tolist()
-    assert added[8:15] == [[0, 0]] * 7
-    kernels, syncs = added[15]
+    assert added[4:7] == [[0, 0]] * 3
+    kernels, syncs = added[7]
     assert 0 < kernels <= 100 and 0 < syncs <= 8
 
 

@@ -45,6 +45,7 @@ def test_ddp_is_guarded_by_the_variable_alone_and_stops(tmp_path):
 def test_installing_changes_nothing_for_a_job_that_does_not_ask(tmp_path):
     script = "from launchers.job import *; trainer_for('auto', devices=1).fit(Model(True)); print(*sys.modules)"
     script += "; import lightning_ddp_guard, lightning_utilities.core.rank_zero as r; print('logger:' + r.log.name)"
+    script += "; trainer_for('ddp_guard')"
     done = run_command([sys.executable, "-c", script], tmp_path, {"PYTHONPATH": str(TESTS)})
     assert done.returncode == 0, done.stdout
     assert [word for word in done.stdout.split() if word.startswith("lightning_ddp_guard")] == [

@@ -82,7 +82,7 @@ class Outcome:
         return self
 
     def quiet(self):
-        assert self.findings(least="warning") == []
+        assert self.findings(least="warning") == [], self.logs[0]
         return self.finished()
 
     def stopped(self):

@@ -2,7 +2,6 @@
 
 import sys
 
-import pytest
 from support.ranks import run_command
 
 
@@ -23,14 +22,8 @@ assert lightning_ddp_guard.Finding and cli.main(["rules"]) == cli.main(["explain
     assert "gradient-scale" in run(code, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "imports",
-    [
-        "import lightning_ddp_guard; import lightning.pytorch as pl",
-        "import pytorch_lightning as pl; import lightning_ddp_guard",
-        "from lightning_ddp_guard import DDPGuard; import pytorch_lightning as pl",
-    ],
-)
-def test_the_strategy_is_registered_in_any_order_of_imports(tmp_path, imports):
-    code = f"{imports}; print(type(pl.strategies.StrategyRegistry.get('ddp_guard')).__name__)"
-    assert run(code, tmp_path).split()[-1] == "DDPGuardStrategy"
+def test_a_callback_can_be_the_first_import(tmp_path):
+    """The launchers' tests have the package before Lightning, and after it."""
+    code = "from lightning_ddp_guard import DDPGuard; import pytorch_lightning as pl"
+    code += "; print(type(pl.strategies.StrategyRegistry.get('ddp_guard')).__module__)"
+    assert run(code, tmp_path).split()[-1] == "lightning_ddp_guard.pytorch_lightning"

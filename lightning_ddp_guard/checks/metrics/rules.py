@@ -182,7 +182,7 @@ def keys_changed(new: Sequence[int], as_ever: Sequence[int]) -> Finding:
         "error",
         "logged keys",
         f"In this epoch the synced keys of {ranks.named(new)} are not those of earlier epochs, and the others' are.",
-        ranks=ranks.evidence(dict.fromkeys(new, "has other keys") | dict.fromkeys(as_ever, "reduces the usual ones")),
+        ranks=ranks.evidence(dict.fromkeys(new, "has other keys") | dict.fromkeys(as_ever, "has the usual ones")),
         consequence="Reductions pair by position: different keys would be blended, and an unpaired one hangs the job.",
         fix="log every synced key on every rank; where a rank has no value, log 0.0 with batch_size=0",
         explains=("collective-mismatch", "stalled-rank"),

@@ -7,7 +7,7 @@ from lightning_ddp_guard.checks.metrics.rules import MismatchedLogKeys
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Alarm, Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Message, Question, Record
-from lightning_ddp_guard.core.status import RankStatus
+from lightning_ddp_guard.core.status import RankStatus, Wait
 
 NEW_KEY_ROUND = "new-log-key"
 
@@ -68,9 +68,15 @@ def judge_names(records: Sequence[KeyNames], settings: Settings) -> Outcomes:
 
 
 def judge_lone_new_key(statuses: Mapping[int, RankStatus], settings: Settings) -> Alarm | None:
-    """In an epoch without an audit, ranks meet only over keys that are new. So one that reduces instead has others."""
+    """In an epoch without an audit, ranks meet only over keys that are new. So one that stays away has others."""
     new = [rank for rank, status in statuses.items() if status.round.startswith(NEW_KEY_ROUND) and status.idle >= 1]
-    as_ever = [rank for rank, s in statuses.items() if not s.round and s.whereabouts.in_logging and s.waits]
-    if new and as_ever and ranks.agree(statuses[rank].training for rank in (*new, *as_ever)):
-        return Alarm(rules.keys_changed(new, as_ever))
-    return None
+    as_ever = [rank for rank, status in statuses.items() if new and _stays_away(status, statuses[new[0]])]
+    return Alarm(rules.keys_changed(new, as_ever)) if as_ever else None
+
+
+def _stays_away(status: RankStatus, waiting: RankStatus) -> bool:
+    if status.training == waiting.training:
+        return not status.round and status.whereabouts.in_logging and status.waits
+    # The waiting rank's status may be older than this one, unless this one has stood still too.
+    gone_on = status.training[:2] > waiting.training[:2] and status.idle >= 1 and not waiting.silent
+    return gone_on and waiting.wait is Wait.AS_THE_JOB_WOULD
