@@ -1,10 +1,13 @@
 """Asking what the user's code would do, in a forked copy of this process that cannot change the job."""
 
+import ctypes
 import gc
 import json
+import mmap
 import os
 import select
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,6 +16,8 @@ from typing import NoReturn, TypeVar
 
 import msgspec
 import torch
+
+from lightning_ddp_guard.taps import memory
 
 Answer = TypeVar("Answer")
 
@@ -60,7 +65,7 @@ def _answer(answers: Callable[[], Iterable[Answer]], pipe: int) -> NoReturn:
 
 
 def _cut_off(pipe: int) -> None:
-    """Whatever the code prints or logs goes nowhere, and it can open no file or connection."""
+    """Whatever the code prints or logs goes nowhere, and it can open or change no file, and no shared memory."""
     import resource
 
     gc.disable()  # a finaliser could free what the job still uses
@@ -68,8 +73,19 @@ def _cut_off(pipe: int) -> None:
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
+    _protect_shared_memory()
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/dev/fd")):
         if descriptor not in (pipe, nowhere):
             os.dup2(nowhere, descriptor)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+    sys.addaudithook(lambda event, _: os._exit(0) if event.startswith(("os.", "subprocess.")) else None)
+
+
+def _protect_shared_memory() -> None:
+    """A write to it, such as to a `multiprocessing.Value` or its lock, now ends this copy."""
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGSEGV, libc._exit)
+    for mapping in memory.mappings():
+        if mapping.is_shared:
+            libc.mprotect(ctypes.c_void_p(mapping.start), ctypes.c_size_t(mapping.stop - mapping.start), mmap.PROT_READ)

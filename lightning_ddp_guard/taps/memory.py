@@ -1,8 +1,10 @@
 """What reading a tensor or an array would cost in memory."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,21 +14,29 @@ SMALL_BYTES = 4 << 20
 Values = TypeVar("Values", Tensor, np.ndarray)
 
 
+class Mapping(NamedTuple):
+    start: int
+    stop: int
+    is_shared: bool
+    has_file: bool
+
+
+def mappings() -> Iterator[Mapping]:
+    """This process's memory. Only Linux lists it."""
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            span, access, _, _, inode = line.split(maxsplit=5)[:5]
+            start, _, stop = span.partition(b"-")
+            yield Mapping(int(start, 16), int(stop, 16), access.endswith(b"s"), inode != b"0")
+
+
 def is_large_mapping(values: Tensor | np.ndarray) -> bool:
     """Whether it lies in a mapped file or in shared memory, where each page that is read adds to this process."""
     if values.nbytes <= SMALL_BYTES or (isinstance(values, Tensor) and not values.is_cpu):
         return False
     address = values.data_ptr() if isinstance(values, Tensor) else values.ctypes.data
-    try:
-        mappings = Path("/proc/self/maps").read_bytes().splitlines()
-    except OSError:
-        return not isinstance(values, Tensor) or not values.untyped_storage().resizable()
-    for mapping in mappings:
-        span, _, _, _, inode = mapping.split(maxsplit=5)[:5]
-        start, _, stop = span.partition(b"-")
-        if int(start, 16) <= address < int(stop, 16):
-            return inode != b"0"
-    return False
+    perhaps = not isinstance(values, Tensor) or not values.untyped_storage().resizable()
+    return next((mapping.has_file for mapping in mappings() if mapping.start <= address < mapping.stop), perhaps)
 
 
 def thinned(tensor: Values, values: int, keep: int | None = None) -> Values:

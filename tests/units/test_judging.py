@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 import random
 import time
 from contextlib import suppress
@@ -138,6 +139,19 @@ def test_a_schedule_that_keeps_state_or_never_answers_gives_no_curve():
     assert probed(lambda _: 1 / next(factors)) == {}
     assert next(factors) == 2
     assert probed(lambda step: time.sleep(3600 * step) or 1) == {}
+
+
+def test_the_copy_changes_no_shared_memory_and_removes_no_file(tmp_path):
+    calls, scale, flag = multiprocessing.Value("i"), torch.ones(()).share_memory_(), tmp_path / "flag"
+
+    def counting(step):
+        calls.value += 1
+        return 1 / (1 + step)
+
+    flag.touch()
+    assert probed(counting) == probed(lambda step: flag.unlink() if step else 1) == {}
+    assert calls.value == 1 and flag.exists()
+    assert probed(lambda step: scale.item() / (1 + step)) == {0: [1 / 31]}
 
 
 def test_very_short_epochs_are_audited_ever_more_rarely():
