@@ -11,6 +11,7 @@ test: .venv/.ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/python -m compileall -q lightning_ddp_guard
 	CUDA_VISIBLE_DEVICES= .venv/bin/pytest -q -n 3 --dist worksteal
 
 # On one card or more. GPU_PYTHON names an environment that has a CUDA build of torch, and this package with pytest.

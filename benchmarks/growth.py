@@ -1,6 +1,7 @@
 """Jobs that are large in a way that the guard's cost must not follow: the CPU time of a whole fit, against stock."""
 
 import gc
+import os
 import statistics
 import time
 
@@ -10,8 +11,11 @@ from benchmarks.harness import make_trainer, side_by_side, table
 ROUNDS = 3
 JOBS = [  # with their optimizer steps
     ("2,000 epochs of 2 batches", lambda: models.tiny(samples=32), 4000),
-    ("500 optimizers, 20 batches", models.ManyOptimizers, 500 * 20),
-    ("A million file names, 200 batches", models.million_files, 200),
+    ("500 optimizers, 100 batches", models.ManyOptimizers, 500 * 100),
+    ("A million file names, 2,000 batches", models.million_files, 2000),
+    ("500 optimizers, 16 batches", models.ManyOptimizers, 500 * 16),
+    ("A million file names, 16 batches", models.million_files, 16),
+    ("No file names, 16 batches", models.tiny, 16),
 ]
 
 
@@ -19,6 +23,8 @@ def cpu_seconds(make, steps):
     """Of both ranks and all their threads, for each side. The sides run at once, so the machine's drift is shared."""
 
     def job(strategy):
+        cores = sorted(os.sched_getaffinity(0))  # left to the scheduler, one side may get a better place than the other
+        os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"]) % len(cores)]])
         model = make()
         gc.collect()  # one full collection is due after the imports, and would land on one side's clock
         start = time.process_time()

@@ -5,9 +5,8 @@ Recorder asked: it may be off, its counters stop under blocking wait, and listin
 """
 
 import json
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
-from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +25,7 @@ class CollectiveLog:
     """The main thread writes it, and the watchdog's reads it. Neither touches a device."""
 
     def __init__(self) -> None:
-        self._issued: dict[str, deque[IssuedCollective]] = {}
+        self._issued: dict[str, deque[IssuedCollective]] = defaultdict(lambda: deque(maxlen=KEPT))
         self._first: dict[str, int] = {}  # collectives up to this number came before the tap
         self._uncountable: set[str] = set()  # some backends count a send, on the two ranks alone
 
@@ -41,8 +40,8 @@ class CollectiveLog:
         elif group and (number := _count(call.group)):
             given = call.given if call.operation in _SAME_SIZE_EVERYWHERE else None
             shapes = "" if given is None else f"of {given.numel():,} x {str(given.dtype).removeprefix('torch.')}"
-            entry = IssuedCollective(number, call.operation, shapes, stack.users_line(stack.outward()))
-            self._issued.setdefault(group, deque(maxlen=KEPT)).append(entry)
+            entry = IssuedCollective(number, call.operation, shapes, stack.calling_line())
+            self._issued[group].append(entry)
 
     def enqueued(self) -> dict[str, int]:
         counts = {name: _count(group) for group, name in _groups().copy().items() if name not in self._uncountable}
@@ -59,7 +58,7 @@ class CollectiveLog:
 
 
 def _groups() -> dict[dist.ProcessGroup, str]:
-    return cast(dict[dist.ProcessGroup, str], dist.distributed_c10d._world.pg_names)
+    return dist.distributed_c10d._world.pg_names
 
 
 def _count(group: dist.ProcessGroup) -> int | None:

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_ddp_guard.core.record import Frozen
 from lightning_ddp_guard.taps.tap import Taps
 
 POINT_TO_POINT = "send or receive"
@@ -33,7 +33,7 @@ _METHODS = {
 }
 
 
-class Collective(Frozen):
+class Collective(NamedTuple):
     group: dist.ProcessGroup
     operation: str
     given: Tensor | None

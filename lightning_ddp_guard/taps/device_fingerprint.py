@@ -22,6 +22,11 @@ _GOLDEN = -0x61C8864680B583EB  # odd, as a signed 64-bit number
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def is_in_order(tensor: Tensor) -> bool:
+    """Whether memory holds its very values, one after another."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 class Span(NamedTuple):
     """Elements `start` to `stop` of a dense tensor, in logical order. It holds no copy."""
 
@@ -37,10 +42,6 @@ class Span(NamedTuple):
     def nbytes(self) -> int:
         return (self.stop - self.start) * self.tensor.element_size()
 
-    def is_in_order(self) -> bool:
-        """Whether memory holds these very bytes, one after another."""
-        return self.tensor.is_contiguous() and not (self.tensor.is_conj() or self.tensor.is_neg())
-
     def split(self, nbytes: int) -> Iterator["Span"]:
         step = nbytes // self.tensor.element_size()
         for start in range(self.start, self.stop, step):
@@ -49,7 +50,7 @@ class Span(NamedTuple):
     def flat(self) -> Tensor:
         """A vector: a view if that can be, or else a copy of these elements alone."""
         tensor, size = self.tensor.detach(), self.stop - self.start
-        if self.is_in_order():
+        if is_in_order(tensor):
             return tensor.as_strided((size,), (1,), int(tensor.storage_offset()) + self.start)
         return self.copy_to(tensor.new_empty(size))
 
@@ -78,12 +79,11 @@ def _boxes(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
         start += taken
 
 
-def memory_of(span: Span) -> bytes:
-    """The buffer of a host span that is in order. It is valid while the tensor lives."""
-    if not (size := span.nbytes):
+def memory_of(tensor: Tensor, start: int, nbytes: int) -> bytes:
+    """Part of the buffer of a host tensor that is in order. It is valid while the tensor lives."""
+    if not nbytes:
         return b""
-    address = span.tensor.data_ptr() + span.start * span.tensor.element_size()
-    return (ctypes.c_char * size).from_address(address)  # type: ignore[return-value]
+    return (ctypes.c_char * nbytes).from_address(tensor.data_ptr() + start)  # type: ignore[return-value]
 
 
 def _blocks(nbytes: int) -> int:
@@ -128,13 +128,13 @@ class DeviceDigests:
         # The length tells padding from zeros.
         states, done = [xxhash.xxh3_64(seed=size) for size in self._sizes], 0
         for owner, blocks in self._owners:
-            states[owner].update(memory_of(Span(numbers, done, done + blocks)))
+            states[owner].update(memory_of(numbers, 8 * done, 8 * blocks))
             done += blocks
         return [state.digest() for state in states]
 
     def _read_large(self, span: Span) -> None:
         offset = (span.tensor.storage_offset() + span.start) * span.tensor.element_size()
-        if span.is_in_order() and offset % 8 == 0:
+        if is_in_order(span.tensor) and offset % 8 == 0:
             self._sum(span.flat())
             return
         for part in span.split(BUCKET_BLOCKS * BLOCK_BYTES):

@@ -7,7 +7,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lightning_ddp_guard.taps.device_fingerprint import DeviceDigests, Span, memory_of
+from lightning_ddp_guard.taps.device_fingerprint import DeviceDigests, Span, is_in_order, memory_of
 from lightning_ddp_guard.taps.memory import local_shard
 
 CHUNK_BYTES = 4 << 20  # bounds every temporary copy on the host
@@ -27,8 +27,8 @@ def digests(tensors: Sequence[Tensor], as_on_device: bool = False) -> list[int]:
     """
     reader = _Reader(as_on_device)
     for tensor in map(local_shard, tensors):
-        if _is_dense(tensor):  # the common case, kept short
-            reader.add(tensor.shape, [Span(tensor, 0, tensor.numel())])
+        if not as_on_device and _is_dense(tensor) and tensor.is_cpu and is_in_order(tensor):
+            reader.add_from_host(tensor)  # the common case, kept short
         else:
             shapeless = torch.nn.parameter.is_lazy(tensor) or tensor.is_nested
             reader.add(() if shapeless else tensor.shape, _spans(tensor))
@@ -59,6 +59,9 @@ class _Reader:
         self._found: list[int] = []
         self._devices: dict[torch.device, tuple[DeviceDigests, list[int]]] = {}
 
+    def add_from_host(self, tensor: Tensor) -> None:
+        self._found.append(xxhash.xxh3_64_intdigest(memory_of(tensor, 0, tensor.nbytes), hash(tensor.shape) & _MASK))
+
     def add(self, shape: tuple[int, ...], spans: Iterable[Span]) -> None:
         digest = hash(shape) & _MASK
         for span in spans:
@@ -80,12 +83,13 @@ class _Reader:
 
 
 def _host_digest(span: Span, seed: int) -> int:
-    if span.is_in_order():
-        return xxhash.xxh3_64_intdigest(memory_of(span), seed)
+    if is_in_order(span.tensor):
+        start = span.start * span.tensor.element_size()
+        return xxhash.xxh3_64_intdigest(memory_of(span.tensor, start, span.nbytes), seed)
     state = xxhash.xxh3_64(seed=seed)
     for part in span.split(CHUNK_BYTES):
-        copy = Span.whole(part.flat())
-        state.update(memory_of(copy))
+        copy = part.flat()
+        state.update(memory_of(copy, 0, copy.nbytes))
     return state.intdigest()
 
 

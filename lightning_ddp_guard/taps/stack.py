@@ -46,6 +46,19 @@ def users_line(frames: Iterable[Frame]) -> str:
     return in_a_library
 
 
+def calling_line() -> str:
+    """The `users_line` of this call, cheaply enough for every collective."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and _is_plumbing(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return users_line(outward(frame))
+
+
+@functools.lru_cache(1024)
+def _is_plumbing(module: object) -> bool:
+    return str(module).partition(".")[0] in PLUMBING
+
+
 def users_path(frames: Iterable[Frame]) -> Iterator[tuple[str, int]]:
     """The file and line of each call outside torch and Lightning, whether or not its caller is compiled."""
     resumed = False

@@ -16,31 +16,24 @@ Result = TypeVar("Result")
 
 
 class Meter:
-    """`with meter:` counts time inside the guard; nested blocks count once."""
+    """The time spent inside the guard. The outermost tap starts and stops it."""
 
     def __init__(self) -> None:
         self.spent = 0.0
-        self._depth = 0
-        self._entered = 0.0
+        self.running_since: float | None = None
 
-    def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._entered = time.perf_counter()
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self.spent += time.perf_counter() - self._entered
+    def stop(self) -> None:
+        since, self.running_since = self.running_since, None
+        if since is not None:
+            self.spent += time.perf_counter() - since
 
     def uncounted(self, call: Call, /, *args: object, **kwargs: object) -> object:
-        """Run the job's own code from inside the guard's."""
-        depth, self._depth = self._depth, 0
-        self.spent += time.perf_counter() - self._entered if depth else 0
+        """Run the job's own code from inside a tap."""
+        self.stop()
         try:
             return call(*args, **kwargs)
         finally:
-            self._depth, self._entered = depth, time.perf_counter()
+            self.running_since = time.perf_counter()
 
 
 @dataclass
@@ -61,14 +54,19 @@ class Tap(Generic[Arguments, Result]):
         self.take_off: Callable[[], object] = lambda: None
 
     def __call__(self, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
-        account = self._account
-        if self._active and not account.silenced:
-            with account.meter:
-                try:
-                    return self._act(*args, **kwargs)
-                except Exception as error:
-                    account.on_error(error)
-        return None
+        account, meter = self._account, self._account.meter
+        if not self._active or account.silenced:
+            return None
+        if outermost := meter.running_since is None:
+            meter.running_since = time.perf_counter()
+        try:
+            return self._act(*args, **kwargs)
+        except Exception as error:
+            account.on_error(error)
+            return None
+        finally:
+            if outermost:
+                meter.stop()
 
     def remove(self) -> None:
         """Whoever still holds the tap can call it, to no effect."""

@@ -1,5 +1,6 @@
 """Real ranks for tests: forks of the test process that meet over gloo on loopback, under a deadline."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -128,6 +129,7 @@ class Launcher:
 
 
 def _run_rank(job, folder, index, env):
+    gc.freeze()  # a full collection would copy every page of the test process
     os.setsid()
     os.chdir(folder)
     os.environ.update(env | {"LOCAL_RANK": str(index), "TEST_RANK": str(index)})

@@ -4,9 +4,11 @@ from torch import Tensor
 
 from lightning_ddp_guard.core.job import Job
 
+_NUMBERS = {int, float, bool}
+
 
 def _plain(value: object) -> str | None:
-    if value is None or type(value) in (int, float, bool):
+    if value is None or type(value) in _NUMBERS:
         return None if value is None else repr(value)
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()

@@ -38,7 +38,7 @@ class Inventory:
         """The model's parameters, other tensors of its optimizers, and what callbacks were seen to train."""
         found: dict[str, Tensor] = dict(self._model.named_parameters())
         known = set(map(id, found.values()))
-        if strays := [(place, t) for place, t in _places(self._job.optimizers) if id(t) not in known]:
+        if strays := list(_places(self._job.optimizers, but=known)):
             names = {id(tensor): name for name, tensor in (*self._attributes(), *self._of_helpers())}
             found |= {names.get(id(tensor), place): tensor for place, tensor in strays}
         ignored = self.ignored()
@@ -53,7 +53,7 @@ class Inventory:
         if self._names is None:
             self._names = {id(tensor): name for name, tensor in self.named().items()}
         held = {id(tensor): tensor for tensor in held_by(optimizer)}
-        if any(key not in self._names for key in held):
+        if not held.keys() <= self._names.keys():
             found = {name: t for name, t in self._of_helpers() if id(t) in held and id(t) not in self._names}
             self._stepped |= found
             self._names |= {id(tensor): name for name, tensor in found.items()}
@@ -79,8 +79,9 @@ def held_by(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def _places(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, Tensor]]:
+def _places(optimizers: Sequence[Optimizer], but: set[int]) -> Iterator[tuple[str, Tensor]]:
     for number, optimizer in enumerate(optimizers):
         for index, group in enumerate(optimizer.param_groups):
             for position, tensor in enumerate(group["params"]):
-                yield f"optimizer {number}, group {index}, tensor {position}", tensor
+                if id(tensor) not in but:
+                    yield f"optimizer {number}, group {index}, tensor {position}", tensor

@@ -50,7 +50,7 @@ class GatheredTensors(Observer):
     def _note(self, call: Collective) -> None:
         given, wanted = call.given, call.operation in ("all_gather", "all_reduce") and len(self._calls) < MAX_CALLS
         if wanted and given is not None and given.grad_fn is not None:
-            self._calls.append(Call(call, given, given.grad_fn, stack.users_line(stack.outward())))
+            self._calls.append(Call(call, given, given.grad_fn, stack.calling_line()))
 
     def _search(self, event: BackwardStarts) -> None:
         self._found = self._found or []

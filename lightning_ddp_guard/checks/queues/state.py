@@ -11,6 +11,7 @@ from lightning_ddp_guard.taps import ddp, memory
 from lightning_ddp_guard.taps.layers import NormWithStatistics
 
 MAX_ATTRIBUTE_BYTES = 256 << 20  # anything larger is data
+_NO_STATE = {*vars(nn.Module()), "_example_input_array"}
 
 
 class Held(Frozen):
@@ -28,15 +29,15 @@ def held_state(model: nn.Module) -> dict[str, Held]:
     found, ignored = dict[str, Held](), ddp.ignored_names(model)
     for prefix, module in model.named_modules():
         if not (isinstance(module, NormWithStatistics | Metric) or type(module).__module__.startswith("torch.ao.")):
-            found |= {f"{prefix}.{name}".lstrip("."): held for name, held in _held_by(module)}
+            found.update((f"{prefix}.{name}".lstrip("."), held) for name, held in _held_by(module))
     return {name: held for name, held in found.items() if name not in ignored and _is_readable(held)}
 
 
 def _held_by(module: nn.Module) -> Iterator[tuple[str, Held]]:
-    for name, buffer in module.named_buffers(recurse=False):
+    for name, buffer in module.named_buffers(recurse=False) if module._buffers else ():
         yield name, Held(buffer, True, module)
     for name, value in vars(module).items():
-        if isinstance(value, Tensor) and not value.requires_grad and name != "_example_input_array":
+        if name not in _NO_STATE and isinstance(value, Tensor) and not value.requires_grad:
             yield name, Held(value, False, module)
 
 

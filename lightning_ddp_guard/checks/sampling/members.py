@@ -64,6 +64,7 @@ class _Items(Frozen):
 
         return _Items(len(indices), ids_at, self.by_content, named=True)
 
+    @functools.cached_property
     def members(self) -> Members:
         return Members(self.ids_at(_positions(self.size)), self.size, self.by_content, self.named)
 
@@ -80,7 +81,7 @@ def members_of(dataset: object, picked: object = None) -> Members | None:
         items = _items(dataset, 0)
         if items is not None and picked is not None:
             items = items.take(indices) if (indices := _as_column(picked)) is not None and len(indices) else None
-        return items.members() if items else None
+        return items.members if items else None
     except Exception:  # an attribute that only looks like a column gives no evidence
         return None
 
@@ -152,7 +153,7 @@ def _by_column(dataset: object, size: int) -> _Items | None:
     for value in (dataset, *(tensors if type(tensors) is tuple else ()), *attributes.values()):
         column = _as_column(value)
         if column is not None and len(column) == size and (items := _column_items(column, attributes)):
-            ids = items.members().ids
+            ids = items.members.ids
             if len(np.unique(ids)) >= 0.5 * len(ids):  # labels tell no items apart
                 return items
     return None
@@ -175,8 +176,9 @@ def _column_items(column: Column, attributes: Mapping[str, object]) -> _Items | 
 
 
 def _field(item: object) -> object:
-    fields = list(item.values()) if isinstance(item, dict) else item
-    return fields[0] if isinstance(fields, list | tuple) and fields else item
+    if isinstance(item, (list, tuple)):
+        return item[0] if item else item
+    return next(iter(item.values()), item) if isinstance(item, dict) else item
 
 
 def _item_ids(column: Column, read: Callable[[object], bytes], seed: int, positions: Positions) -> Ids:

@@ -13,7 +13,7 @@ from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.engine.stage import GuardedStage
 from lightning_ddp_guard.frameworks.trainer import ending, launchers
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerControls
-from lightning_ddp_guard.frameworks.trainer.hooks import STATE_KEY, Checkpoint, Hooks, before_callbacks
+from lightning_ddp_guard.frameworks.trainer.hooks import STATE_KEY, Checkpoint, Hooks
 from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes
 from lightning_ddp_guard.frameworks.trainer.sources import EventSources
@@ -60,8 +60,7 @@ class TrainerDriver:
             self.stage.close()
 
     def _attach(self, taps: Taps) -> None:
-        self._hooks = Hooks(self._trainer, self.job, self.stage.loop, taps)
-        before_callbacks(self._trainer, taps, "_call_callback_hooks", self._hear_of_the_end)
+        self._hooks = Hooks(self._trainer, self.job, self.stage.loop, taps, self._end)
         taps.instead(
             self._trainer.strategy, "setup", lambda call, *args: self._minding_errors(self._set_up, call, *args)
         )
@@ -135,11 +134,8 @@ class TrainerDriver:
         first_time, self._failed = not self._failed, True
         return self.stage.peers.share_error(error) if first_time else None
 
-    def _hear_of_the_end(self, hook: str, /, *args: object, **_: object) -> None:
-        if hook == "teardown":
-            self._close()
-        elif hook == "on_exception" and isinstance(args[0], BaseException):
-            self._fail(args[0])
+    def _end(self, error: BaseException | None) -> None:
+        self._close() if error is None else self._fail(error)
 
     def _fail(self, error: BaseException) -> None:
         """Ahead of the callbacks that save a checkpoint in `on_exception`."""

@@ -23,24 +23,29 @@ Checkpoint = dict[str, object]
 _TUNERS = {"callbacks.LearningRateFinder": "lr_find", "callbacks.BatchSizeFinder": "scale_batch_size"}
 
 
-def before_callbacks(trainer: Trainer, taps: Taps, caller: str, act: Callable[..., None]) -> None:
+def _before_callbacks(trainer: Trainer, taps: Taps, caller: str, act: Callable[..., None]) -> None:
     """`caller` is one of the functions through which Lightning calls all callbacks."""
 
-    def if_ours(theirs: Trainer, /, *args: object, **kwargs: object) -> None:
+    def if_ours(call: Call, theirs: Trainer, /, *args: object, **kwargs: object) -> object:
         if theirs is trainer:
-            act(*args, **kwargs)
+            tap(*args, **kwargs)
+        return call(theirs, *args, **kwargs)
 
     if legacy.applies(trainer):
         taps.before(trainer, caller, act)
     else:
-        taps.before(importlib.import_module(f"{namespace_of(trainer).__name__}.trainer.call"), caller, if_ours)
+        tap = taps.add(act)
+        taps.instead(importlib.import_module(f"{namespace_of(trainer).__name__}.trainer.call"), caller, if_ours)
 
 
 class Hooks:
     """Where Lightning lacks a place that is used here, the nearest hook stands in for it."""
 
-    def __init__(self, trainer: Trainer, job: TrainerJob, loop: Loop, taps: Taps) -> None:
+    def __init__(
+        self, trainer: Trainer, job: TrainerJob, loop: Loop, taps: Taps, end: Callable[[BaseException | None], None]
+    ) -> None:
         self._trainer, self._job, self._loop, self._taps = trainer, job, loop, taps
+        self._endings: dict[str, Callable[..., None]] = {"teardown": lambda *_: end(None), "on_exception": end}
         self._after_batch = taps.nested()
         self._tuning = self._data_seen = False
         self._has_epoch_start = self._has_epoch_end = False
@@ -64,14 +69,16 @@ class Hooks:
             "on_predict_start": loop.prediction_starts,
             "on_predict_batch_start": lambda _, index, *__: loop.move("predict_step", index),
         }
-        before_callbacks(trainer, taps, "_call_callback_hooks", self._hear)
-        before_callbacks(trainer, taps, "_call_callbacks_on_save_checkpoint", self._on_save_checkpoint)
-        before_callbacks(trainer, taps, "_call_callbacks_on_load_checkpoint", self._on_load_checkpoint)
+        _before_callbacks(trainer, taps, "_call_callback_hooks", self._hear)
+        _before_callbacks(trainer, taps, "_call_callbacks_on_save_checkpoint", self._on_save_checkpoint)
+        _before_callbacks(trainer, taps, "_call_callbacks_on_load_checkpoint", self._on_load_checkpoint)
 
     def _hear(self, hook: str, /, *args: object, monitoring_callbacks: bool | None = None, **_: object) -> None:
         # Checkpoints and early stops get `on_train_epoch_end` in a second call.
         if (act := self._by_name.get(hook)) and not monitoring_callbacks and not self._tuning:
             act(*args)
+        elif hook in self._endings:  # while tuning too
+            self._endings[hook](*args)
 
     def attach_to_loops(self) -> None:
         """After the checks have attached, so that an audit lies outside what they hear."""
