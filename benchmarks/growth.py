@@ -11,11 +11,12 @@ from benchmarks.harness import make_trainer, side_by_side, table
 ROUNDS = 3
 JOBS = [  # with their optimizer steps
     ("2,000 epochs of 2 batches", lambda: models.tiny(samples=32), 4000),
+    ("The same, each with a validation that logs its loss", models.Validated, 4000),
     ("500 optimizers, 100 batches", models.ManyOptimizers, 500 * 100),
     ("A million file names, 2,000 batches", models.million_files, 2000),
-    ("500 optimizers, 16 batches", models.ManyOptimizers, 500 * 16),
-    ("A million file names, 16 batches", models.million_files, 16),
-    ("No file names, 16 batches", models.tiny, 16),
+    ("16 batches", models.tiny, 16),
+    ("16 batches, with 500 optimizers", models.ManyOptimizers, 500 * 16),
+    ("16 batches, with a million file names", models.million_files, 16),
 ]
 
 

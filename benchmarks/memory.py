@@ -12,7 +12,7 @@ import psutil
 from benchmarks import models
 from benchmarks.harness import make_trainer, on_ranks, table
 
-STEPS = 100_000
+STEPS = 30_000
 
 
 def return_freed_memory():
@@ -63,6 +63,6 @@ def main():
         ("The same, with a 1 GB queue that differs by rank", peak_over_stock(models.large_queue)),
         ("The same, with a 4 GB memory-mapped dataset", peak_over_stock(models.memory_mapped)),
         ("The same, with a dataset of a million file names", peak_over_stock(models.million_files)),
-        ("Growth from step 1,000 to 100,000, one epoch of 10 million samples", f"{growth():+.1f} MB"),
+        (f"Growth from step 1,000 to {STEPS:,}, one epoch of 10 million samples", f"{growth():+.1f} MB"),
     ]
     table(["Resident memory of rank 0", "Measured"], rows)

@@ -107,6 +107,17 @@ def million_files():
     return job
 
 
+class Validated(Job):
+    def __init__(self):
+        super().__init__(tiny().network, (8,), 8, samples=32)
+
+    def val_dataloader(self):
+        return DataLoader(Made(16, (8,)), self.batch, collate_fn=tuple)
+
+    def validation_step(self, batch, index):
+        self.log("loss", self.training_step(batch, index), sync_dist=True, batch_size=self.batch)
+
+
 class ManyOptimizers(Job):
     def __init__(self, count=500):
         super().__init__(nn.Sequential(*(nn.Linear(10, 10, bias=False) for _ in range(count))), (10,), 8)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol, TypedDict
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 
 from lightning_ddp_guard.core.logs import LogEditor, Logs
 from lightning_ddp_guard.core.record import Frozen
@@ -35,7 +35,7 @@ class Scheduled(Frozen):
     on_plateau: bool = False
 
 
-class Limits(Frozen):
+class Limits(NamedTuple):
     batches_an_epoch: float  # infinite for a stream
     accumulation: int = 1
     max_epochs: int | None = None

@@ -4,9 +4,10 @@ On NCCL a collective returns at once, so a host's stack does not tell what its d
 Recorder asked: it may be off, its counters stop under blocking wait, and listing its entries can block.
 """
 
+import functools
 import json
 from collections import defaultdict, deque
-from contextlib import suppress
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -27,24 +28,32 @@ class CollectiveLog:
     def __init__(self) -> None:
         self._issued: dict[str, deque[IssuedCollective]] = defaultdict(lambda: deque(maxlen=KEPT))
         self._first: dict[str, int] = {}  # collectives up to this number came before the tap
-        self._uncountable: set[str] = set()  # some backends count a send, on the two ranks alone
+        self._countable: dict[str, bool] = {}  # not after a send, which some backends count on the two ranks alone
 
     def attach(self, taps: Taps) -> None:
         self._first = self.enqueued()
         tap_collectives(taps, self._note, issued=True)
 
     def _note(self, call: Collective) -> None:
+        """Lightning issues one for every batch, so this is kept short."""
         group = _groups().get(call.group, "")
         if call.operation == POINT_TO_POINT:
-            self._uncountable.add(group)
-        elif group and (number := _count(call.group)):
+            self._countable[group] = False
+        elif group and (number := self._count(call.group, group)):
             given = call.given if call.operation in _SAME_SIZE_EVERYWHERE else None
-            shapes = "" if given is None else f"of {given.numel():,} x {str(given.dtype).removeprefix('torch.')}"
-            entry = IssuedCollective(number, call.operation, shapes, stack.calling_line())
-            self._issued[group].append(entry)
+            shapes = "" if given is None else _shapes(given.numel(), given.dtype)
+            self._issued[group].append(IssuedCollective(number, call.operation, shapes, stack.calling_line()))
+
+    def _count(self, group: dist.ProcessGroup, name: str) -> int | None:
+        try:
+            if name not in self._countable:
+                self._countable.setdefault(name, dist.get_backend(group) in _COUNTING_BACKENDS)
+            return group._get_sequence_number_for_group() if self._countable[name] else None  # type: ignore[attr-defined]
+        except (AttributeError, RuntimeError, ValueError):  # the group may have been destroyed
+            return None
 
     def enqueued(self) -> dict[str, int]:
-        counts = {name: _count(group) for group, name in _groups().copy().items() if name not in self._uncountable}
+        counts = {name: self._count(group, name) for group, name in _groups().copy().items()}
         return {name: count for name, count in counts.items() if count is not None}
 
     def issued(self) -> dict[str, list[IssuedCollective]]:
@@ -58,14 +67,12 @@ class CollectiveLog:
 
 
 def _groups() -> dict[dist.ProcessGroup, str]:
-    return dist.distributed_c10d._world.pg_names
+    return cast("dict[dist.ProcessGroup, str]", dist.distributed_c10d._world.pg_names)
 
 
-def _count(group: dist.ProcessGroup) -> int | None:
-    with suppress(AttributeError, RuntimeError, ValueError):  # the group may have been destroyed
-        if dist.get_backend(group) in _COUNTING_BACKENDS:
-            return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-    return None
+@functools.lru_cache(256)
+def _shapes(size: int, dtype: torch.dtype) -> str:
+    return f"of {size:,} x {str(dtype).removeprefix('torch.')}"
 
 
 def _gloo_recorder(entries: bool) -> str:

@@ -57,7 +57,7 @@ def tap_collectives(taps: Taps, note: Callable[[Collective], None], issued: bool
 
     def called(operation: str, place: int | None, group: dist.ProcessGroup, /, *args: object, **_: object) -> None:
         given = args[place] if place is not None and place < len(args) else None
-        given = given[0] if isinstance(given, list | tuple) and given else given
+        given = given[0] if isinstance(given, (list, tuple)) and given else given
         note(Collective(group, operation, given if isinstance(given, Tensor) else None, args[0] if args else None))
 
     for name, (operation, place) in _METHODS.items():

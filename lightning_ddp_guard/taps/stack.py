@@ -51,7 +51,10 @@ def calling_line() -> str:
     frame = sys._getframe(1)
     while frame.f_back is not None and _is_plumbing(frame.f_globals.get("__name__")):
         frame = frame.f_back
-    return users_line(outward(frame))
+    code = frame.f_code
+    if code.co_filename.startswith(_LIBRARIES) or frame.f_back is None:
+        return users_line(outward(frame))
+    return _shown(code.co_filename, frame.f_lineno, code.co_name)
 
 
 @functools.lru_cache(1024)
