@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_ddp_guard import callbacks  # by module: its own import of Lightning may be what led here
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.frameworks.trainer import namespaces
+from lightning_ddp_guard.frameworks.trainer import legacy, namespaces
 from lightning_ddp_guard.frameworks.trainer.driver import add_last_state
 
 if TYPE_CHECKING:
@@ -62,11 +62,11 @@ class _Guarded(_Base):
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        assert self.lightning_module is not None
-        callbacks.start(self.lightning_module.trainer)
+        if trainer := legacy.trainer_of(self.lightning_module):
+            callbacks.start(trainer)
 
     def save_checkpoint(self, checkpoint: dict[str, object], *args: Any, **kwargs: Any) -> None:
-        add_last_state(getattr(self.lightning_module, "_trainer", None), checkpoint)
+        add_last_state(legacy.trainer_of(self.lightning_module), checkpoint)
         super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def on_exception(self, exception: BaseException) -> None:

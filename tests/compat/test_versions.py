@@ -111,10 +111,8 @@ def test_a_fault_is_caught(launch, pl, rule):
 
 
 def test_a_deadlock_is_ended(launch, pl):
-    variables = {"DDP_GUARD_HANG_TIMEOUT": "2", "DDP_GUARD_ON_HANG": "abort"}
-    outcome = launch(lambda: fit(pl, "collective-mismatch"), env=variables)
-    recorded = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")  # or the groups are unknown
-    finding = outcome.finding("collective-mismatch" if recorded else "stalled-rank")
+    outcome = launch(lambda: fit(pl, "collective-mismatch"), env={"DDP_GUARD_HANG_TIMEOUT": "2"})
+    finding = outcome.finding("collective-mismatch")
     assert finding["severity"] == "error" and "barrier" in finding["ranks"]["0"]
 
 

@@ -51,7 +51,7 @@ def test_the_jobs_own_error_is_not_the_taps(taps, errors):
     assert errors == []
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("on_the_class", [False, True])
 def test_taps_come_off_in_any_order(taps, order, on_the_class):
     counter, heard, sets = Counter(), [], [taps.nested() for _ in range(3)]

@@ -1,6 +1,8 @@
-"""Where Lightning 1.9, which lightning-bolts needs, keeps its loaders and their iterators."""
+"""Where Lightning 1.9, which lightning-bolts needs, keeps its Trainer, its loaders and their iterators."""
 
+import weakref
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
 from lightning_ddp_guard.taps.patches import private
@@ -8,6 +10,12 @@ from lightning_ddp_guard.taps.patches import private
 
 def applies(trainer: Trainer) -> bool:
     return hasattr(trainer, "reset_train_dataloader")
+
+
+def trainer_of(module: object) -> Trainer | None:
+    """There a module holds a weak proxy, whose methods are still bound to the Trainer itself."""
+    held = getattr(module, "_trainer", None)
+    return cast(Trainer, private(held, "__repr__.__self__")) if isinstance(held, weakref.ProxyType) else held
 
 
 def _paired(loaders: object, parts: object) -> list[object]:
