@@ -175,7 +175,7 @@ def test_survivors_say_which_rank_was_killed(launch, victim, step):
     assert run.finding("stalled-rank")["message"] == f"Rank {victim} died."
 
 
-def test_rank_zero_is_known_though_it_freezes_before_the_next_pulse_is_read(launch, monkeypatch):
+def test_rank_zero_is_known_though_it_freezes_before_the_next_beat_is_read(launch, monkeypatch):
     monkeypatch.setattr("lightning_ddp_guard.peers.heartbeat.Heartbeat.period", 1.0)
     freeze = At("on_train_batch_end", 0, 1, lambda: os.kill(os.getpid(), signal.SIGSTOP))
     run = launch(lambda: fit(Classifier(), callbacks=[freeze], guarded=BRIEF | {"on_hang": "abort"}), frozen=[0])
