@@ -1,5 +1,6 @@
 """One audit with many simulated ranks on a real TCPStore, and one job with 16 real ranks."""
 
+import re
 import resource
 import statistics
 import time
@@ -19,7 +20,8 @@ AUDITS = 5
 
 
 def simulate(size, text, judge):
-    """Each simulated rank has a connection of its own, and hands in a copy of a real record."""
+    """Each simulated rank has a connection of its own, and hands in a real record with measured values of its own."""
+    texts = [re.sub(r"(\.\d{6})\d+", rf"\g<1>{rank}", text) for rank in range(size)]
     port = free_port()
     server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     clients = [TCPStore("127.0.0.1", port) for _ in range(size - 1)]
@@ -28,7 +30,7 @@ def simulate(size, text, judge):
     for audit in map(str, range(AUDITS)):
         start = time.perf_counter()
         for rank, client in enumerate(clients, 1):
-            client.append(channel.key(audit, "records"), f"{rank} {text}\n")
+            client.append(channel.key(audit, "records"), f"{rank} {texts[rank]}\n")
             client.add(channel.key(audit, "count"), 1)
         handed_in = time.perf_counter()
         channel.exchange(audit, text, judge, after(60), after(60))

@@ -72,7 +72,8 @@ class Judging:
         return untold
 
     def _run_judge(self, member: Member, column: Sequence[Packed]) -> list[Message]:
-        records = [cast(Record, packed.unpack()) for packed in column]
+        distinct = {packed: cast(Record, packed.unpack()) for packed in set(column)}
+        records = [distinct[packed] for packed in column]
         judge = JUDGES[type(records[0])]
         outcomes = list(judge.decide(records, member.settings))
         marks = statuses(judge.evidence_for, outcomes)

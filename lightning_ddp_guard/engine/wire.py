@@ -17,15 +17,15 @@ class Packed(NamedTuple):
     owner: str
     kind: str
     subject: str
-    fields: object
+    text: str  # left encoded, so that what many ranks send alike is decoded once
 
     @classmethod
     def of(cls, owner: str, value: Portable) -> "Packed":
         subject = value.subject if isinstance(value, RecordOf) else ""
-        return cls(owner, type(value).__name__, subject, codec.to_plain(value))
+        return cls(owner, type(value).__name__, subject, codec.encode(value))
 
     def unpack(self) -> Portable:
-        return codec.from_plain(self.fields, PORTABLE[self.kind])
+        return codec.decode(self.text, PORTABLE[self.kind])
 
 
 class Envelope(Frozen):

@@ -13,17 +13,9 @@ def _simplified(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else float(value) if isinstance(value, float) else str(value)
 
 
-def to_plain(value: object) -> object:
-    return msgspec.to_builtins(value, enc_hook=_simplified)
-
-
-def from_plain(plain: object, kind: type[Value]) -> Value:
-    return msgspec.convert(plain, kind, str_keys=True)
-
-
 def encode(value: object) -> str:
-    return json.dumps(to_plain(value), separators=(",", ":"))
+    return json.dumps(msgspec.to_builtins(value, enc_hook=_simplified), separators=(",", ":"))
 
 
 def decode(text: str | bytes, kind: type[Value]) -> Value:
-    return from_plain(json.loads(text), kind)
+    return msgspec.convert(json.loads(text), kind, str_keys=True)
