@@ -31,6 +31,7 @@ class Finding:
     step: int = 0
     explains: tuple[str, ...] = ()  # rules whose findings would be effects of this one
     caused_by: str = ""
+    location: str | None = None  # the user's own line: an absolute path, a colon and a number
 
     def __post_init__(self) -> None:
         bounded: dict[str, object] = {
@@ -64,6 +65,7 @@ class Details(TypedDict, total=False):
     epoch: int
     step: int
     explains: tuple[str, ...]
+    location: str | None
 
 
 class DDPGuardError(RuntimeError):

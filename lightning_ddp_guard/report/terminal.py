@@ -41,7 +41,8 @@ def place_of(finding: Finding) -> str:
 def finding_text(finding: Finding) -> Text:
     """What, evidence, consequence, fix. An effect is indented under its cause, whose fix is the one to apply."""
     title = "repaired" if finding.repaired else finding.severity
-    lines = [f"  {finding.message}"]
+    lines = [f"  --> {finding.location}"] if finding.location else []
+    lines.append(f"  {finding.message}")
     labels = [f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}" for ranks in finding.ranks]
     width = max(map(len, labels), default=0)
     lines += [f"    {ranks:{width}}   {text}" for ranks, text in zip(labels, finding.ranks.values())]

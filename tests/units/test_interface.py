@@ -61,7 +61,10 @@ def test_every_rule_is_documented_checked_and_tested(rule):
 
 def test_a_schema_1_report_opens_whole():
     path = STORED / "report-schema-1.json"
-    assert files.read_json(str(path)).to_dict() == json.loads(path.read_text())
+    stored, opened = json.loads(path.read_text()), files.read_json(str(path)).to_dict()
+    for before, now in zip(stored.pop("findings"), opened.pop("findings"), strict=True):
+        assert before.items() <= now.items() and now["location"] is None
+    assert opened == stored
 
 
 def test_format_1_checkpoint_state_is_understood(launch):
