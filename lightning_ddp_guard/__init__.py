@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
+    from lightning_ddp_guard.blocks.accumulation import AccumulatedMean
     from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
     from lightning_ddp_guard.blocks.collectives import gather, global_mean
     from lightning_ddp_guard.callbacks import (
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from lightning_ddp_guard.strategy import DDPGuardStrategy
 
 __all__ = [
+    "AccumulatedMean",
     "DDPGuard",
     "DDPGuardError",
     "DDPGuardStrategy",
@@ -47,6 +49,7 @@ __all__ = [
 ]
 
 _MODULES = {name: "callbacks" for name in __all__ if name.endswith("Guard")} | {
+    "AccumulatedMean": "blocks.accumulation",
     "DDPGuardError": "core.finding",
     "DDPGuardStrategy": "strategy",
     "Finding": "core.finding",

@@ -130,25 +130,31 @@ def gather(tensor: Tensor | float, group: dist.ProcessGroup | None = None) -> Te
     return _Gather.apply(tensor if tensor.dim() else tensor[None], group)
 
 
+def total_and_count(block: str, total: Tensor, count: Tensor | float) -> tuple[Tensor, Tensor]:
+    """A summed loss and its number of targets, as scalars of one dtype on the loss's device."""
+    if not isinstance(total, Tensor):
+        raise TypeError(f"{block}() takes the summed loss as a tensor, not {type(total).__name__}.")
+    dtype = torch.promote_types(total.dtype, torch.float32)
+    targets = count.detach() if isinstance(count, Tensor) else torch.as_tensor(count, dtype=dtype, device=_HOST)
+    if total.numel() != 1 or targets.numel() != 1:
+        raise ValueError(
+            f"{block}() takes one summed loss and one count, not shapes"
+            f' {tuple(total.shape)} and {tuple(targets.shape)}. Use reduction="sum" and mask.sum().'
+        )
+    local = total.reshape(()).to(dtype)
+    if targets.is_cpu and not local.is_cpu:
+        targets = local.new_full((), targets.item())  # the host would wait for a copy, but not for a fill
+    return local, targets.reshape(()).to(local)
+
+
 def global_mean(total: Tensor, count: Tensor | float, group: dist.ProcessGroup | None = None) -> Tensor:
     """A loss averaged over the targets of all ranks, from this rank's summed loss and number of targets.
 
     The value is the global mean on every rank. The gradient is scaled so that DDP's average over ranks
     is the gradient of that mean. With no target on any rank the result is 0. Every rank must call it.
     """
-    if not isinstance(total, Tensor):
-        raise TypeError(f"global_mean() takes the summed loss as a tensor, not {type(total).__name__}.")
-    dtype = torch.promote_types(total.dtype, torch.float32)
-    targets = count.detach() if isinstance(count, Tensor) else torch.as_tensor(count, dtype=dtype, device=_HOST)
-    if total.numel() != 1 or targets.numel() != 1:
-        raise ValueError(
-            "global_mean() takes one summed loss and one count, not shapes"
-            f' {tuple(total.shape)} and {tuple(targets.shape)}. Use reduction="sum" and mask.sum().'
-        )
-    local = total.reshape(()).to(dtype)
-    if targets.is_cpu and not local.is_cpu:
-        targets = local.new_full((), targets.item())  # the host would wait for a copy, but not for a fill
-    sums = torch.stack([local.detach(), targets.reshape(()).to(local)])
+    local, targets = total_and_count("global_mean", total, count)
+    sums = torch.stack([local.detach(), targets])
     if (ranks := group_size(group)) > 1:
         sums = add_up(sums, group)
     weight = torch.where(sums[1] > 0, 1 / sums[1], 0)
