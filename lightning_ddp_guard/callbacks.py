@@ -16,6 +16,7 @@ from lightning_ddp_guard.frameworks.trainer import ending, launchers
 from lightning_ddp_guard.frameworks.trainer.driver import RUNNING, TrainerDriver, add_last_state
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Strategy, Trainer
 from lightning_ddp_guard.preflight import rules as _parity_rules  # noqa: F401  (`ignore` takes their ids too)
+from lightning_ddp_guard.report import stop
 from lightning_ddp_guard.report.for_parent import ReportForParent
 
 
@@ -194,4 +195,5 @@ def _plan(guards: Sequence[_Guard]) -> Plan:
 def reraise_in_parent(strategy: Strategy, guard: _Guard, error: BaseException) -> None:
     """After spawn or fork, the parent gets the guard's error as itself, and not as a child's traceback."""
     if launchers.is_child_failure(error) and (fatal := guard._for_parent.take_stop()):
+        stop.print_no_traceback_for(fatal)
         ending.raise_after_teardown(strategy, DDPGuardError(fatal))

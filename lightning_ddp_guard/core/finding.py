@@ -12,6 +12,7 @@ SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
 MAX_SUBJECT = 200
 MAX_SENTENCE = 700
 MAX_EVIDENCE = 300
+_LISTS = ("explains", "subjects", "replaces")
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,14 @@ class Finding:
     explains: tuple[str, ...] = ()  # rules whose findings would be effects of this one
     caused_by: str = ""
     location: str | None = None  # the user's own line: an absolute path, a colon and a number
+    subjects: tuple[str, ...] = ()  # where it stands for several, all of them
+    replaces: tuple[str, ...] = ()  # rules whose findings of the same audit would misname this fault
 
     def __post_init__(self) -> None:
         bounded: dict[str, object] = {
             "subject": shorten(self.subject, MAX_SUBJECT),
             "ranks": {ranks: shorten(text, MAX_EVIDENCE) for ranks, text in self.ranks.items()},
-            "explains": tuple(self.explains),
+            **{name: tuple(getattr(self, name)) for name in _LISTS},
         }
         for name in ("message", "fix", "consequence"):
             bounded[name] = shorten(getattr(self, name), MAX_SENTENCE)
@@ -47,8 +50,11 @@ class Finding:
     def at_least(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
 
+    def covers(self, rule: str, subject: str) -> bool:
+        return rule == self.rule and subject in (self.subject, *self.subjects)
+
     def to_dict(self) -> dict[str, object]:
-        return asdict(self) | {"explains": list(self.explains)}
+        return asdict(self) | {name: list(getattr(self, name)) for name in _LISTS}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Finding":
@@ -66,6 +72,7 @@ class Details(TypedDict, total=False):
     step: int
     explains: tuple[str, ...]
     location: str | None
+    replaces: tuple[str, ...]
 
 
 class DDPGuardError(RuntimeError):
@@ -74,6 +81,10 @@ class DDPGuardError(RuntimeError):
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(findings)
         super().__init__("\n".join(printable(f"[{f.rule}] {f.subject}: {f.message}") for f in self.findings[:5]))
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of the frames."""
+        return [f"{type(self).__name__}: {self}"]
 
     def __reduce__(self) -> tuple[type, tuple[list[Finding]]]:
         return type(self), (self.findings,)

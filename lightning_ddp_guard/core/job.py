@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.logs import LogEditor, Logs
 from lightning_ddp_guard.core.record import Frozen
 from lightning_ddp_guard.core.topology import Topology
+from lightning_ddp_guard.core.wording import Wording
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
 
 Phase = Literal["training", "sanity check", "validation", "test", "prediction"]
+Part = Literal["loop", "step", "optimizers", "training loaders", "evaluation loaders"]  # of the user's code
 
 
 class SavedState(TypedDict, total=False):
@@ -63,6 +66,7 @@ class Job(Protocol):
     device: torch.device
     model: torch.nn.Module
     resumed: SavedState | None  # empty for a checkpoint without the guard's state
+    words: Wording
 
     @property
     def phase(self) -> Phase: ...
@@ -113,6 +117,8 @@ class Job(Protocol):
         """Those that must be equal on all ranks."""
 
     def library_versions(self) -> Mapping[str, str]: ...
+    def line_of(self, part: Part) -> Line | None:
+        """Where the user's code defines or starts it, if that is known. Any thread may ask."""
 
 
 Undo = Callable[[], None]

@@ -11,6 +11,7 @@ from lightning_ddp_guard.core.options import Options
 from lightning_ddp_guard.core.record import Frozen, Memo, Message, Record
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.status import RankStatus
+from lightning_ddp_guard.core.wording import Wording
 
 Own = TypeVar("Own")
 Seen = TypeVar("Seen", bound=Record)
@@ -21,6 +22,7 @@ class Settings(Frozen):
 
     options: Options = Options()
     arguments: object = None  # of the family's own callback
+    words: Wording = Wording()
 
     def own(self, kind: type[Own]) -> Own | None:
         return self.arguments if isinstance(self.arguments, kind) else None

@@ -8,12 +8,17 @@ class Line(NamedTuple):
     file: str  # absolute
     number: int
     function: str = ""
-    callee: str = ""  # the function of torch, torchmetrics or the framework that it called, as `Class.method`
+    callee: str = ""  # the name of the function of torch, torchmetrics or the framework that it called
 
     def __str__(self) -> str:
         """For a sentence."""
         where = f"{PurePath(*PurePath(self.file).parts[-2:])}:{self.number}"
         return f"{where} in {self.function}" if self.function else where
+
+    @property
+    def starts_the_loop(self) -> bool:
+        """Then whatever happened below it was the framework's own doing."""
+        return self.callee in ("fit", "validate", "test", "predict")
 
 
 def location(*lines: Line | None) -> str | None:

@@ -26,10 +26,11 @@ class Options:
 
     def ignores(self, rule: str, subject: str | None = None) -> bool:
         """Without a subject: whether the whole rule is ignored."""
+        ids = (rule, *RULES[rule].formerly) if self.ignore and rule in RULES else (rule,)
         for entry in self.ignore:
             name, _, glob = entry.partition(":")
             matches = subject is not None and (subject == glob or fnmatchcase(subject, glob))
-            if name == rule and (not glob or matches):
+            if name in ids and (not glob or matches):
                 return True
         return False
 

@@ -18,15 +18,24 @@ class Rule:
     repairable: ClassVar[bool]
     repaired_by_default: ClassVar[bool]  # part of `fix=True`
     needs_trainer: ClassVar[bool]  # it makes no sense in another loop
+    formerly: ClassVar[tuple[str, ...]]  # ids under which its findings once came; `ignore` takes those too
+    folds: ClassVar[bool]  # its findings on many subjects are kept as one
 
     def __init_subclass__(
-        cls, family: str, repairable: bool = False, only_when_named: bool = False, needs_trainer: bool = False
+        cls,
+        family: str,
+        repairable: bool = False,
+        only_when_named: bool = False,
+        needs_trainer: bool = False,
+        formerly: tuple[str, ...] = (),
+        folds: bool = False,
     ) -> None:
         cls.id = re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
         cls.family = family
         cls.repairable = repairable
         cls.repaired_by_default = repairable and not only_when_named
         cls.needs_trainer = needs_trainer
+        cls.formerly, cls.folds = formerly, folds
         RULES[cls.id] = cls
 
     @classmethod
@@ -36,6 +45,11 @@ class Rule:
     @classmethod
     def summary(cls) -> str:
         return cls.documentation().partition("\n")[0]
+
+    @classmethod
+    def or_repair(cls) -> str:
+        """The end of a fix. The engine takes it off where the repair is on already."""
+        return f', or pass fix=["{cls.id}"]'
 
     @classmethod
     def finding(

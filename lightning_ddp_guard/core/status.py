@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen
 
 BRIEF_SECONDS = 3.0
@@ -62,14 +63,14 @@ class IssuedCollective(NamedTuple):
     number: int  # its place among all collectives of its group
     operation: str
     shapes: str  # empty where they may differ between ranks
-    line: str
+    line: Line | None
 
 
 class Whereabouts(Frozen):
     """What is known of a main thread that stands still."""
 
     collective: PendingCollective | None = None  # the one that it is blocked in
-    line: str = ""
+    line: Line | None = None
     between_batches: bool = False
     in_backward: bool = False
     in_logging: bool = False

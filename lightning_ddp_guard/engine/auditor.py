@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from lightning_ddp_guard.core.events import Point
@@ -10,7 +11,7 @@ from lightning_ddp_guard.core.job import Job
 from lightning_ddp_guard.core.record import Message, Record
 from lightning_ddp_guard.core.status import Notice, Progress, RankStatus, Wait
 from lightning_ddp_guard.engine.cost import Cost
-from lightning_ddp_guard.engine.judging import Judging, dated
+from lightning_ddp_guard.engine.judging import Judging, completed, dated
 from lightning_ddp_guard.engine.observer import Announcement, Observer, Participant
 from lightning_ddp_guard.engine.repair import GoAhead, Repair
 from lightning_ddp_guard.engine.roster import Roster
@@ -19,6 +20,7 @@ from lightning_ddp_guard.engine.wire import Envelope, Packed, Verdict
 from lightning_ddp_guard.peers import codec
 from lightning_ddp_guard.peers.group import Alone, Peers
 from lightning_ddp_guard.report.live import LiveReport
+from lightning_ddp_guard.taps import stack
 
 
 class Auditor:
@@ -82,7 +84,7 @@ class Auditor:
         messages, goes_on = self._judging.judge(envelopes)
         untold = self._judging.take_untold()
         if untold.fatal:
-            self._report.record_stop(untold.fatal)
+            self._report.record_stop(untold.fatal, stack.users_traceback())
         schedule = self.schedule
         interval = self._cost.fitting_interval(schedule, self._progress.count) if stretch else schedule.interval
         slow = self._report.folder_is_slow
@@ -118,6 +120,7 @@ class Auditor:
             try:
                 judges = observer.status_judges if isinstance(observer, Observer) else ()
                 alarms = [alarm for judge in judges if (alarm := judge(statuses, observer.settings))]
+                alarms = [replace(a, finding=completed(a.finding, observer, self._report)) for a in alarms]
             except Exception as error:
                 self._roster.fail(name, error)
                 continue

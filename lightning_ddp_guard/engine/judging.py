@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.finding import SEVERITIES, Finding
 from lightning_ddp_guard.core.judge import JUDGES, Declined, Excused, Outcome, Section, Undecided
+from lightning_ddp_guard.core.line import location
 from lightning_ddp_guard.core.options import Options
 from lightning_ddp_guard.core.record import Memo, Message, Question, Record
-from lightning_ddp_guard.core.rule import Rule
+from lightning_ddp_guard.core.rule import RULES, Rule
+from lightning_ddp_guard.engine.observer import Participant
 from lightning_ddp_guard.engine.repair import Repair
 from lightning_ddp_guard.engine.roster import Failure, Member, Roster
 from lightning_ddp_guard.engine.wire import Envelope, Packed
@@ -30,6 +32,27 @@ class Untold:
 def dated(finding: Finding, stage: str, epoch: int, step: int) -> Finding:
     """Unless it says itself when it began."""
     return finding if finding.stage else replace(finding, stage=stage, epoch=epoch, step=step)
+
+
+def completed(finding: Finding, participant: Participant | None, report: LiveReport) -> Finding:
+    """With its place, which is looked for only once, and without the offer of a repair that is on."""
+    if participant is None or participant.settings.options.ignores(finding.rule, finding.subject):
+        return finding
+    if participant.settings.repairs(rule := RULES[finding.rule]):
+        finding = replace(finding, fix=finding.fix.replace(rule.or_repair(), ""))
+    if finding.location is None and not report.has(finding):
+        finding = replace(finding, location=location(participant.locate(finding)))
+    return finding
+
+
+def without_misnomers(findings: Sequence[Finding]) -> list[Finding]:
+    """A finding that replaces another is at least as grave."""
+    kept = []
+    for finding in findings:
+        if not any(finding.rule in other.replaces for other in findings):
+            grades = [other.severity for other in findings if other is finding or other.rule in finding.replaces]
+            kept.append(replace(finding, severity=max(grades, key=SEVERITIES.index)))
+    return kept
 
 
 def statuses(evidence_for: Iterable[type[Rule]], outcomes: Sequence[Outcome]) -> list[Mark]:
@@ -64,7 +87,7 @@ class Judging:
         # A repair's messages are confirmed, so that one which fails on a rank is undone on all before it acts.
         goes_on = any(isinstance(m, Question) or issubclass(self._roster.members[n].kind, Repair) for n, m in messages)
         if not goes_on:
-            self._conclude(envelopes[0])
+            self._conclude(envelopes[0], late)
         return [Packed.of(name, message) for name, message in messages], goes_on
 
     def take_untold(self) -> Untold:
@@ -80,7 +103,7 @@ class Judging:
         self._mark(mark for mark in marks if not member.settings.options.ignores(mark[0]))
         for outcome in outcomes:
             if isinstance(outcome, Finding):
-                self._findings.append(outcome)
+                self._findings.append(completed(outcome, member.participant, self._report))
             elif isinstance(outcome, Section):
                 self._report.note(outcome.name, outcome.revise(self._report.document.sections.get(outcome.name)))
             elif isinstance(outcome, Declined):
@@ -128,16 +151,19 @@ class Judging:
         members = self._roster.members.values()
         return next(m.settings.options for m in members if any(rule.id == finding.rule for rule in m.kind.rules))
 
-    def _conclude(self, when: Envelope) -> None:
+    def _conclude(self, when: Envelope, late: bool) -> None:
         findings, self._findings = self._findings, []
         heeded = [finding for finding in findings if not self._options(finding).ignores(finding.rule, finding.subject)]
         ignored = {finding.rule for finding in findings} - {finding.rule for finding in heeded}
         self._mark((rule, "skipped", "what it found is ignored") for rule in ignored)
+        renamed = {finding.rule: cause.rule for cause in heeded for finding in heeded if finding.rule in cause.replaces}
+        self._mark((rule, "skipped", f"what it found is reported as {cause}") for rule, cause in renamed.items())
+        heeded = without_misnomers(heeded)
         causes = [finding for finding in heeded if finding.explains]
         heeded.sort(key=lambda finding: sum(finding.rule in cause.explains for cause in causes))
         heeded = [dated(finding, self._stage, when.epoch, when.step) for finding in heeded]
-        self._untold.findings += self._report.enter(heeded)
         self._untold.fatal = [*self._untold.fatal, *(f for f in heeded if self._options(f).fails(f))][:MAX_FATAL]
+        self._untold.findings += self._report.enter(heeded, stopping=bool(self._untold.fatal) and not late)
 
 
 def _sent_by_all(envelopes: Sequence[Envelope]) -> list[list[Packed]]:

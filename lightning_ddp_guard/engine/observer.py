@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from lightning_ddp_guard.core.events import Event, Point
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.core.job import Controls, Job
+from lightning_ddp_guard.core.job import Controls, Job, Part
 from lightning_ddp_guard.core.judge import Settings, StatusJudge
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen, Memo, Message, Record
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.status import Progress, Wait
@@ -47,6 +48,7 @@ class Participant:
     runs_alone: ClassVar[bool] = False  # on one process too
     needs_replicas: ClassVar[bool] = False
     needs_own_data: ClassVar[bool] = False
+    concerns: ClassVar[Part | None] = None  # where its findings lie, unless `locate` knows better
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -71,6 +73,10 @@ class Participant:
     def hear(self, message: Message | Memo) -> Iterable[Record] | None:
         """What a judge sent. For a `Question`, give the records that answer it."""
         return None
+
+    def locate(self, finding: Finding) -> Line | None:
+        """The user's line for a new finding that its judge gave none. On rank 0, perhaps on the watchdog's thread."""
+        return self.job.line_of(self.concerns) if self.concerns else None
 
     def meet(self, point: str, *records: Record, wait: Wait = Wait.BRIEFLY) -> bool:
         """A round of its own, outside the audits. False where the ranks did not come together."""

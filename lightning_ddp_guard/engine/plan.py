@@ -38,7 +38,7 @@ class Plan(Frozen):
             for kind in (*family.observers, *family.repairs):
                 wanted = (rule for rule in kind.rules if not issubclass(kind, Repair) or settings.repairs(rule))
                 if any(not _obstacle(kind, rule, settings, job) for rule in wanted):
-                    found.append((kind, settings))
+                    found.append((kind, replace(settings, words=job.words)))
         return found
 
     def marks_without_evidence(self, job: Job) -> list[Mark]:

@@ -135,4 +135,5 @@ class GuardedStage:
         ):
             counts = {"errors": found["error"], "warnings": found["warning"], "notes": found["info"]}
             self._driver.log_counts({f"ddp_guard/{name}": float(count) for name, count in counts.items()})
-            report.say(summary.closing_line(report.document, report.path if written else None))
+            if not report.has_stopped:  # then the finding stays the last word
+                report.say(summary.closing_line(report.document, report.path if written else None))

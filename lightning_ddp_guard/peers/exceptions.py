@@ -18,7 +18,7 @@ def summary_of(error: BaseException, rank: int) -> RaisedError:
         rank=rank,
         type=type(error).__name__,
         message=shorten(traceback.format_exception_only(error)[-1].partition(": ")[2].strip(), 300),
-        where=stack.users_line(reversed(frames)) or (frames[-1].code.co_name if frames else "an unknown place"),
+        where=str(stack.users_line(reversed(frames)) or (frames[-1].code.co_name if frames else "an unknown place")),
         traceback=text[-MAX_TRACEBACK:].rstrip(),
         is_exit=not isinstance(error, Exception),
         time=time.time(),

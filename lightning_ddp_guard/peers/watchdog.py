@@ -89,7 +89,7 @@ class Watchdog:
             statuses[rank] = replace(statuses[rank], state="dead")
         self._tell_of_endings(statuses)
         found = self.diagnose(statuses)
-        news = self._report.enter(found.findings)
+        news = self._report.enter(found.findings, stopping=bool(found.fatal))
         lost = any(status.state == "dead" for status in statuses.values())
         if news or found.fatal or (lost and not self.disbanded):
             self._report.record_stop(found.fatal)
@@ -157,7 +157,7 @@ class Watchdog:
         if found.fatal or not all(map(report.has, found.findings)):
             time.sleep(min(1, 0.15 * (heartbeat.rank - 1)))
             report.speaks = not report.is_on_disk(found.findings[0])
-            report.enter(found.findings)
+            report.enter(found.findings, stopping=bool(found.fatal))
             report.record_stop(found.fatal)
             report.speaks = False
             self._hear(replace(found, rank_lost=statuses[0].state == "dead"))
@@ -187,7 +187,6 @@ class Watchdog:
 
     def _end_process(self) -> None:
         """Nothing else frees a thread that waits in a collective: no signal, no exception, no abort."""
-        self._report.say(f"ending the job, since a rank that is stuck cannot raise. Report: {self._report.path}")
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lightning_ddp_guard.core.finding import SEVERITIES, Finding
+from lightning_ddp_guard.core.finding import SEVERITIES, Finding, Severity
+from lightning_ddp_guard.report import folding
 
 SCHEMA = 1
 MAX_FINDINGS_PER_RULE = 10
@@ -26,20 +27,29 @@ class Report:
         """Keep one finding for each rule and subject. Returns it as kept, or None where it is no news."""
         self.mark(finding.rule, "fired")
         same_rule = [known for known in self.findings if known.rule == finding.rule]
-        for known in same_rule:
-            if known.subject == finding.subject:
-                if not _supersedes(finding, known):
-                    return None
-                self.findings.remove(known)
-                break
-        else:
-            if sum(known.at_least(finding.severity) for known in same_rule) >= MAX_FINDINGS_PER_RULE:
-                self.checks[finding.rule]["reason"] = f"only the first {MAX_FINDINGS_PER_RULE} are listed"
+        if not finding.subjects and (known := self.about(finding.rule, finding.subject)):
+            if not _supersedes(finding, known) or (known.subjects and folding.belong_together(known, finding)):
                 return None
+            finding = replace(finding, location=finding.location or known.location)
+            if not known.subjects:
+                self.findings.remove(known)
+                same_rule.remove(known)
+        if known := next((known for known in same_rule if folding.belong_together(known, finding)), None):
+            if together := folding.folded(known, finding):
+                self.findings[self.findings.index(known)] = together
+            return together
+        if sum(known.at_least(finding.severity) for known in same_rule) >= MAX_FINDINGS_PER_RULE:
+            self.checks[finding.rule]["reason"] = f"only the first {MAX_FINDINGS_PER_RULE} are listed"
+            return None
         causes = (f.rule for f in self.findings if finding.rule in f.explains and f.at_least("warning"))
         kept = replace(finding, caused_by=next(causes, finding.caused_by))
         self.findings.append(kept)
         return kept
+
+    def about(self, rule: str, subject: str) -> Finding | None:
+        """The gravest finding that covers this subject."""
+        covering = [finding for finding in self.findings if finding.covers(rule, subject)]
+        return max(covering, key=lambda finding: SEVERITIES.index(finding.severity), default=None)
 
     def mark(self, rule: str, status: str, reason: str = "") -> None:
         known = self.checks.get(rule, {"status": "skipped"})["status"]
@@ -50,7 +60,8 @@ class Report:
         return Counter(check["status"] for check in self.checks.values())
 
     def severity_counts(self) -> Counter[str]:
-        return Counter(finding.severity for finding in self.findings)
+        """A cause and its effects count as one."""
+        return Counter(_gravest(cause, *effects) for cause, effects in self.stories())
 
     def stories(self) -> list[tuple[Finding, list[Finding]]]:
         """Each cause with its effects, the gravest story first."""
@@ -62,7 +73,7 @@ class Report:
                     break
             else:
                 told.append((finding, []))
-        return sorted(told, key=lambda s: -max(SEVERITIES.index(f.severity) for f in (s[0], *s[1])))
+        return sorted(told, key=lambda story: -SEVERITIES.index(_gravest(story[0], *story[1])))
 
     def to_dict(self) -> dict[str, object]:
         findings = [finding.to_dict() for finding in self.findings]
@@ -91,6 +102,10 @@ class Report:
             raise UnreadableReport(f"it lacks the field {error}") from None
         except (TypeError, AttributeError, ValueError) as error:
             raise UnreadableReport(f"a field is missing or of the wrong type ({error})") from None
+
+
+def _gravest(*findings: Finding) -> Severity:
+    return max((finding.severity for finding in findings), key=SEVERITIES.index)
 
 
 def _supersedes(new: Finding, known: Finding) -> bool:

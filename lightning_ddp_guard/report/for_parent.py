@@ -60,7 +60,7 @@ class ReportForParent:
         named = [tuple(entry) for entry in report.sections["run"].pop("stopped_by", ())]
         self._report = None
         self.write(report)
-        return [finding for finding in report.findings if (finding.rule, finding.subject) in named]
+        return [finding for finding in report.findings if any(finding.covers(*entry) for entry in named)]
 
     def _stored(self) -> str:
         try:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.report import files, html, terminal
+from lightning_ddp_guard.report import files, html, stop, terminal
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.for_parent import ReportForParent
 
@@ -21,7 +21,8 @@ class LiveReport:
         self.document = document
         self.folder = folder
         self.speaks = speaks
-        self.folder_is_slow = False
+        self.folder_is_slow = self.has_stopped = False
+        self._unprinted: list[Finding] = []
         self._for_parent = for_parent
         self._lock = threading.RLock()
         self._unwritten: tuple[Report, bool] | None = None  # the latest state, and whether with its page
@@ -33,27 +34,38 @@ class LiveReport:
         return files.inside(self.folder, files.JSON_NAME)
 
     def has(self, finding: Finding) -> bool:
-        return _identity(finding) in map(_identity, list(self.document.findings))
+        return any(_tells(known, finding) for known in list(self.document.findings))
 
-    def enter(self, findings: Iterable[Finding], marks: Iterable[Mark] = ()) -> list[Finding]:
-        """Returns the findings that are news. They are printed by then."""
+    def enter(self, findings: Iterable[Finding], marks: Iterable[Mark] = (), stopping: bool = False) -> list[Finding]:
+        """Returns the findings that are news. They are printed by then or, when `stopping`, by `record_stop`."""
         with self._lock:
             for mark in marks:
                 self.document.mark(*mark)
-            before = set(map(_identity, self.document.findings))
-            kept = [kept for finding in findings if (kept := self.document.add(finding))]
-            news = [finding for finding in kept if _identity(finding) not in before]
-        if loud := [finding for finding in news if finding.repaired or finding.at_least("warning")]:
+            before = {_identity(finding): finding.subjects for finding in self.document.findings}
+            kept = {_identity(kept): kept for finding in findings if (kept := self.document.add(finding))}
+            news = [finding for identity, finding in kept.items() if before.get(identity) != finding.subjects]
+        loud = [finding for finding in news if finding.repaired or finding.at_least("warning")]
+        if stopping:
+            self._unprinted += loud
+        elif loud:
             if self.speaks:
-                terminal.show(*terminal.news_text(loud))
+                grown = [terminal.grown_text(f, before[_identity(f)]) for f in loud if _identity(f) in before]
+                terminal.show(*terminal.news_text([f for f in loud if _identity(f) not in before]), *grown)
             self.write()
         return news
 
-    def record_stop(self, fatal: Sequence[Finding]) -> None:
-        """Have the report on disk, with what stops the job, before any rank raises."""
+    def record_stop(self, fatal: Sequence[Finding], frames: Sequence[str] = ()) -> None:
+        """Have the report on disk and the finding printed, before any rank raises."""
         with self._lock:
             self.document.sections["run"]["stopped_by"] = [[finding.rule, finding.subject] for finding in fatal]
-        self.write(final=True)
+            is_news, self.has_stopped = bool(fatal) and not self.has_stopped, self.has_stopped or bool(fatal)
+        written = self.write(final=True)
+        if is_news:
+            stop.print_no_traceback_for(fatal)
+        if is_news and self.speaks:
+            terminal.show(
+                *stop.stop_text(self.document, fatal, self._unprinted, self.path if written else None, frames)
+            )
 
     def note(self, section: str, value: object) -> None:
         with self._lock:
@@ -108,6 +120,10 @@ class LiveReport:
             return False
         same_run = stored.sections.get("run", {}).get("id") == self.document.sections["run"]["id"]
         return same_run and any((f.rule, f.subject) == (finding.rule, finding.subject) for f in stored.findings)
+
+
+def _tells(known: Finding, new: Finding) -> bool:
+    return known.covers(new.rule, new.subject) and (known.severity, known.repaired) == (new.severity, new.repaired)
 
 
 def _identity(finding: Finding) -> tuple[str, str, str, bool]:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.core.text import plural, printable
+from lightning_ddp_guard.core.text import first_few, plural, printable
 from lightning_ddp_guard.report.document import Report
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
@@ -38,27 +38,34 @@ def place_of(finding: Finding) -> str:
     return finding.stage if finding.stage not in ("", "fit") else f"epoch {finding.epoch}, step {finding.step}"
 
 
-def finding_text(finding: Finding) -> Text:
-    """What, evidence, consequence, fix. An effect is indented under its cause, whose fix is the one to apply."""
-    title = "repaired" if finding.repaired else finding.severity
+def _title(finding: Finding) -> str:
+    return printable(f"{'repaired' if finding.repaired else finding.severity}[{finding.rule}]")
+
+
+def finding_text(finding: Finding, effects: Sequence[Finding] = ()) -> Text:
+    """What, evidence, consequence, fix. An effect gets a line under its cause, whose fix is the one to apply."""
     lines = [f"  --> {finding.location}"] if finding.location else []
     lines.append(f"  {finding.message}")
     labels = [f"rank {ranks}" if ranks.isdigit() else f"ranks {ranks}" for ranks in finding.ranks]
     width = max(map(len, labels), default=0)
     lines += [f"    {ranks:{width}}   {text}" for ranks, text in zip(labels, finding.ranks.values())]
-    if not finding.caused_by:
-        lines += [f"  {finding.consequence}"] if finding.consequence else []
-        lines += [f"  fix: {finding.fix}"] if finding.fix else []
-        silence = finding.at_least("warning") and finding.stage != "parity"
-        meant = f'meant? ignore=["{finding.rule}"]      ' if silence else ""
-        lines.append(f"  {meant}more: ddp-guard explain {finding.rule}")
-    indent = "  " if finding.caused_by else ""
-    text = Text(printable(f"  effect of {finding.caused_by}: ") if finding.caused_by else "\n")
-    text.append(printable(f"{title}[{finding.rule}]"), _COLOURS[finding.severity])
-    text.append(printable(f" {finding.subject}"), "bold")
-    text.append(printable(f", {place_of(finding)}"))
-    text.append("".join(f"\n{indent}{printable(line)}" for line in lines))
-    return text
+    lines += [f"  {finding.consequence}"] if finding.consequence else []
+    lines += map(_effect_line, effects)
+    lines += [f"  fix: {finding.fix}"] if finding.fix else []
+    silence = finding.at_least("warning") and finding.stage != "parity"
+    meant = f'meant? ignore=["{finding.rule}"]      ' if silence else ""
+    lines.append(f"  {meant}more: ddp-guard explain {finding.rule}")
+    return Text.assemble(
+        "\n",
+        (_title(finding), _COLOURS[finding.severity]),
+        (printable(f" {finding.subject}"), "bold"),
+        printable(f", {place_of(finding)}"),
+        *(f"\n{printable(line)}" for line in lines),
+    )
+
+
+def _effect_line(effect: Finding) -> str:
+    return f"  effect of {effect.caused_by}: {_title(effect)} {effect.subject}. {effect.message}"
 
 
 def news_text(findings: Sequence[Finding]) -> list[Text]:
@@ -67,10 +74,16 @@ def news_text(findings: Sequence[Finding]) -> list[Text]:
     for finding in findings:
         by_rule.setdefault((finding.rule, finding.repaired), []).append(finding)
     for first, *others in by_rule.values():
-        texts.append(finding_text(first))
+        texts.append(Text(printable(_effect_line(first))) if first.caused_by else finding_text(first))
         if others:
             texts.append(Text(printable(f"  the same for: {', '.join(f.subject for f in others)}")))
     return texts
+
+
+def grown_text(finding: Finding, subjects_before: Sequence[str]) -> Text:
+    """For a finding that was printed before it took in more subjects."""
+    added = first_few(finding.subjects[max(len(subjects_before), 1) :], limit=20)
+    return Text.assemble((_title(finding), _COLOURS[finding.severity]), printable(f" also holds for {added}"))
 
 
 def tally(report: Report) -> str:
@@ -91,7 +104,7 @@ def report_text(report: Report) -> list[Text]:
         texts.append(remark(f"rank {ended.get('rank')} raised {ended.get('type')} at {ended.get('where')}"))
     if isinstance(parity := report.sections.get("parity"), dict):
         texts.append(remark(f"parity: {parity.get('verdict')}"))
-    texts += [finding_text(finding) for cause, effects in report.stories() for finding in (cause, *effects)]
+    texts += [finding_text(cause, effects) for cause, effects in report.stories()]
     if unchecked := {r: c for r, c in report.checks.items() if c["status"] in ("skipped", "crashed")}:
         texts.append(Text("\nnot checked:", "bold"))
         texts += [Text(printable(f"  {r}: {c['status']}, {c['reason']}")) for r, c in unchecked.items()]

@@ -62,7 +62,7 @@ class CollectiveLog:
         for group in self.enqueued():
             entries = list(self._issued.get(group, deque()).copy())
             unknown = entries[0].number - 1 if len(entries) == KEPT else self._first.get(group, 0)
-            found[group] = [IssuedCollective(unknown, "", "", ""), *entries]
+            found[group] = [IssuedCollective(unknown, "", "", None), *entries]
         return found
 
 

@@ -7,13 +7,16 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from lightning_ddp_guard.core.line import Line
+
 PLUMBING = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
 PLUMBING |= {"torchmetrics", "lightning_ddp_guard"}
-_LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
+_PYTHONS = (sysconfig.get_path("stdlib"), "<frozen", "<string>")
+_LIBRARIES = (*_INSTALLED, *_PYTHONS)
 
 
 class Frame(NamedTuple):
@@ -35,26 +38,44 @@ def outward(frame: FrameType | None = None) -> Iterator[Frame]:
     return frames_of(traceback.walk_stack(frame or sys._getframe(1)))
 
 
-def users_line(frames: Iterable[Frame]) -> str:
-    """The innermost line outside libraries; failing that, outside torch and Lightning."""
-    in_a_library = ""
+def is_users(module: object, file: str) -> bool:
+    """Whether code is the user's own, or at least a library's that is neither plumbing nor Python's."""
+    return not _is_plumbing(module) and (file.startswith(_INSTALLED) or not file.startswith(_PYTHONS))
+
+
+def users_line(frames: Iterable[Frame]) -> Line | None:
+    """The innermost line outside libraries; failing one inside the loop, the innermost of a library's model."""
+    in_a_library, callee = None, None
     for frame in frames:
-        if frame.package not in PLUMBING:
-            if not frame.code.co_filename.startswith(_LIBRARIES):
-                return _shown(frame.code.co_filename, frame.line, frame.code.co_name)
-            in_a_library = in_a_library or _shown(frame.code.co_filename, frame.line, frame.code.co_name)
+        if frame.package in PLUMBING:
+            callee = frame.code
+            if in_a_library and callee.co_name == "_run":
+                break
+        elif is_users(frame.module, frame.code.co_filename):
+            if not frame.code.co_filename.startswith(_INSTALLED):
+                return _line(frame.code, frame.line, callee)
+            in_a_library = in_a_library or _line(frame.code, frame.line, callee)
     return in_a_library
 
 
-def calling_line() -> str:
+def calling_line() -> Line | None:
     """The `users_line` of this call, cheaply enough for every collective."""
-    frame = sys._getframe(1)
+    inner = frame = sys._getframe()
     while frame.f_back is not None and _is_plumbing(frame.f_globals.get("__name__")):
-        frame = frame.f_back
-    code = frame.f_code
-    if code.co_filename.startswith(_LIBRARIES) or frame.f_back is None:
-        return users_line(outward(frame))
-    return _shown(code.co_filename, frame.f_lineno, code.co_name)
+        inner, frame = frame, frame.f_back
+    if frame.f_code.co_filename.startswith(_LIBRARIES) or _is_plumbing(frame.f_globals.get("__name__")):
+        return users_line(outward(inner))
+    return _line(frame.f_code, frame.f_lineno, inner.f_code)
+
+
+def users_traceback(limit: int = 3) -> list[str]:
+    """The innermost of the user's own frames that led to this call, as Python prints them."""
+    own = [
+        (frame, line)
+        for frame, line in traceback.walk_stack(sys._getframe())
+        if not (_is_plumbing(frame.f_globals.get("__name__")) or frame.f_code.co_filename.startswith(_LIBRARIES))
+    ]
+    return "".join(traceback.StackSummary.extract(frame for frame in reversed(own[:limit])).format()).splitlines()
 
 
 @functools.lru_cache(1024)
@@ -75,8 +96,14 @@ def users_path(frames: Iterable[Frame]) -> Iterator[tuple[str, int]]:
 
 
 @functools.lru_cache(1024)
-def _shown(file: str, line: int, function: str) -> str:
-    return f"{Path(*Path(file).parts[-2:])}:{line} in {function}"
+def _line_in(file: str, number: int, function: str, callee: str) -> Line:
+    return Line(os.path.abspath(file), number, function, callee)
+
+
+def _line(code: CodeType, number: int, callee: CodeType | None) -> Line:
+    # torchmetrics wraps each object's `compute` in a function with a name of its own.
+    called = "" if callee is None else "compute" if "compute" in callee.co_freevars else callee.co_name
+    return _line_in(code.co_filename, number, code.co_name, called)
 
 
 def in_signal_handler() -> bool:

@@ -20,6 +20,7 @@ from lightning_ddp_guard.core.job import Limits
 from lightning_ddp_guard.core.judge import Settings
 from lightning_ddp_guard.core.options import Options
 from lightning_ddp_guard.core.topology import Topology
+from lightning_ddp_guard.core.wording import Wording
 from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.engine.stage import GuardedStage
 from lightning_ddp_guard.report.document import Report
@@ -35,6 +36,7 @@ class PlainLoop:
     automatic_optimization = True
     schedulers = helpers = iterators = ()
     epoch = step = 0
+    words = Wording()
     hyperparameters = loop_settings = library_versions = evaluation_loaders = staticmethod(dict)
 
     def __init__(self, model):
@@ -51,6 +53,8 @@ class PlainLoop:
 
     def split_by_loader(self, batch):
         return [batch]
+
+    def line_of(self, part): ...
 
     def provide(self, kind, taps):
         if kind not in (events.LoaderPrepared, events.BatchDelivered):

@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from lightning_ddp_guard.checks.loss.judges import GradientStops
 from lightning_ddp_guard.checks.loss.rules import GatherWithoutGradient
 from lightning_ddp_guard.core.events import BackwardStarts, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import Context, Observer
 from lightning_ddp_guard.taps import autograd, stack
 from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
@@ -28,7 +29,7 @@ class Call(NamedTuple):
     collective: Collective
     given: Tensor
     producer: Node  # of that tensor
-    line: str
+    line: Line | None
 
 
 class GatheredTensors(Observer):
@@ -38,8 +39,8 @@ class GatheredTensors(Observer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._calls: list[Call] = []
-        self._searches: Counter[str] = Counter()
-        self._found: list[tuple[str, str]] | None = None
+        self._searches: Counter[Line | None] = Counter()
+        self._found: list[tuple[str, Line | None]] | None = None
         self.listen(WatchedBatchStarts, self._watch)
 
     def _watch(self, _: WatchedBatchStarts) -> None:

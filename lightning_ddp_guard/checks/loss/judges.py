@@ -14,6 +14,7 @@ from lightning_ddp_guard.checks.loss.rules import (
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Severity
 from lightning_ddp_guard.core.judge import Alarm, Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Record
 from lightning_ddp_guard.core.status import RankStatus
 
@@ -54,7 +55,7 @@ def judge_passes(records: Sequence[PassesOfAStep], settings: Settings) -> Outcom
 
 
 class GradientStops(Record):
-    calls: Sequence[tuple[str, str]]  # the operation and the line of collectives whose result reached the loss
+    calls: Sequence[tuple[str, Line | None]]  # the operation and line of collectives whose result reached the loss
 
 
 @judges(GradientStops, GatherWithoutGradient)

@@ -2,6 +2,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.line import Line, location
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import plural
 
@@ -68,7 +69,7 @@ class NonFiniteLoss(Rule, family=FAMILY):
     """
 
 
-def gather_without_gradient(operation: str, line: str) -> Finding:
+def gather_without_gradient(operation: str, line: Line | None) -> Finding:
     block = "lightning_ddp_guard.gather(x)" + (".sum(0), on x[None]" if operation == "all_reduce" else "")
     return GatherWithoutGradient.finding(
         "warning",
@@ -77,6 +78,7 @@ def gather_without_gradient(operation: str, line: str) -> Finding:
         " reaches the loss, and has no backward pass.",
         consequence="No rank gets the gradient that the other ranks' losses owe its samples.",
         fix=f"use {block}; if no gradient is meant, pass x.detach()",
+        location=location(line),
     )
 
 

@@ -17,7 +17,7 @@ from lightning_ddp_guard.frameworks.trainer.hooks import STATE_KEY, Checkpoint, 
 from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes
 from lightning_ddp_guard.frameworks.trainer.sources import EventSources
-from lightning_ddp_guard.report import files
+from lightning_ddp_guard.report import files, terminal
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.for_parent import ReportForParent
 from lightning_ddp_guard.report.live import LiveReport
@@ -128,6 +128,8 @@ class TrainerDriver:
                 self._close()
             if replacement is not None:
                 raise replacement from None
+            if isinstance(error, DDPGuardError):
+                error.__traceback__ = None  # the frames of the loop and the guard say nothing of the fault
             raise
 
     def _share(self, error: BaseException) -> DDPGuardError | None:
@@ -147,8 +149,14 @@ class TrainerDriver:
         spoilt = stopped and any(finding.rule in _SPOILS_WEIGHTS and finding.at_least("error") for finding in found)
         save = not (spoilt or self.stage.peers.ended_by_watchdog)
         if stopped:
+            self._tell_this_node(error)
             self._close()
         ending.around_exception_checkpoints(self._trainer, save, then=self._close)
+
+    def _tell_this_node(self, error: BaseException) -> None:
+        """A node without rank 0 may have a log of its own, which would otherwise end without a word."""
+        if self._trainer.local_rank == 0 and not self._trainer.is_global_zero:
+            terminal.show(terminal.remark(f"stopped, as rank 0 reports: {error}"))
 
     def _let_go(self) -> None:
         if self.stage.loop.progress.count and RUNNING.get(self._trainer) is self:

@@ -9,10 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree
 
-from lightning_ddp_guard.core.job import Limits, Phase, SavedState, Scheduled, TrainerFacts
+from lightning_ddp_guard.core.job import Limits, Part, Phase, SavedState, Scheduled, TrainerFacts
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.frameworks.trainer import launchers, legacy
 from lightning_ddp_guard.frameworks.trainer.logs import TrainerLogs, evaluation_loop
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, namespace_of
+from lightning_ddp_guard.frameworks.trainer.wording import TRAINER_WORDS
+from lightning_ddp_guard.taps import source, stack
 from lightning_ddp_guard.taps.patches import private
 
 _FIT_SETTINGS = (
@@ -29,6 +32,8 @@ _PHASES: dict[str, Phase] = {
 
 
 class TrainerJob:
+    words = TRAINER_WORDS
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._legacy = legacy.applies(trainer)
@@ -38,6 +43,7 @@ class TrainerJob:
         self.model: torch.nn.Module = trainer.lightning_module
         self.resumed: SavedState | None = None
         self.logs = TrainerLogs(trainer)
+        self._started_at = stack.calling_line()
 
     @property
     def phase(self) -> Phase:
@@ -153,6 +159,18 @@ class TrainerJob:
     def library_versions(self) -> Mapping[str, str]:
         namespace = namespace_of(self._trainer)
         return {namespace.__name__: str(namespace.__version__)}
+
+    def line_of(self, part: Part) -> Line | None:
+        """The hook that the user wrote for it. Loaders that were passed in have the call that passed them."""
+        evaluation = self.stage if self.stage in ("test", "predict") else "val"
+        hook = {
+            "step": "training_step" if self.stage == "fit" else f"{self.stage.replace('validate', 'validation')}_step",
+            "optimizers": "configure_optimizers",
+            "training loaders": "train_dataloader",
+            "evaluation loaders": f"{evaluation}_dataloader",
+        }.get(part)
+        owners = (getattr(self._trainer, "datamodule", None), self._module) if hook else ()
+        return next(filter(None, (source.definition(owner, str(hook)) for owner in owners)), self._started_at)
 
 
 def _flattened(loaders: object) -> list[object]:

@@ -32,7 +32,7 @@ def _from_ddp(status: RankStatus, group: str, number: int) -> IssuedCollective:
     pending = status.whereabouts.collective
     if pending and pending.operation and pending.group == group:
         return IssuedCollective(number, pending.operation, pending.shapes, status.whereabouts.line)
-    return IssuedCollective(number, FROM_DDP, "for gradients or buffers", "")
+    return IssuedCollective(number, FROM_DDP, "for gradients or buffers", None)
 
 
 def _blocked_apart(statuses: Mapping[int, RankStatus]) -> Calls:

@@ -1,0 +1,24 @@
+"""How a fix is said in the user's framework. The defaults speak plain torch; a driver replaces what differs."""
+
+from lightning_ddp_guard.core.record import Frozen
+
+
+class Wording(Frozen):
+    # Whole instructions. `{}` stands for the class or number that the finding names.
+    set_epoch: str = "call sampler.set_epoch(epoch) on the {} at the start of each epoch"
+    set_epoch_on_resume: str = "call sampler.set_epoch(epoch) with the resumed epoch, before the loader is iterated"
+    shard_loader: str = "give the loader a DistributedSampler"
+    one_seed: str = "give the sampler one seed on every rank, never seed + rank"
+    seed_steps: str = "call torch.manual_seed(seed + rank) once the model, the split and the sampler are made"
+    seed_workers: str = "give the DataLoader generator=torch.Generator().manual_seed(seed + rank)"
+    limit_batches: str = "leave the loop after {} batches on every rank"
+    sync_batchnorm: str = "call torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) before DDP wraps the model"
+    find_unused: str = "pass find_unused_parameters=True to DistributedDataParallel"
+    register_parameters: str = "make them parameters of a model that DistributedDataParallel wraps"
+    call_the_wrapper: str = "call the DistributedDataParallel wrapper itself, and not its .module, for the forward pass"
+    share_decision: str = "decide on all ranks together: dist.all_reduce a flag with ReduceOp.MAX, and act on that"
+    rescale_mean: str = "call mean.rescale(optimizer) before each step"
+    # Parts of sentences.
+    step: str = "the training step"
+    shared_values: str = "dist.all_reduce"
+    hidden_collectives: str = "a collective, a torchmetrics compute() or a forward pass of the DDP wrapper"
