@@ -83,6 +83,10 @@ class BatchesEnded(Event):
     """Before any hook at the end of the training epoch."""
 
 
+class TrainingEnds(Event):
+    """Before any of the user's hooks for that."""
+
+
 class EvaluationStarts(Event):
     audited: bool
 
@@ -125,6 +129,10 @@ class TrainingStep(OnRequest):
     """Before and after the user's step, without the hooks around it."""
 
     done: bool
+
+
+class StopRequested(OnRequest):
+    """From inside the statement that asks the loop to stop."""
 
 
 class EvaluationLoadersReady(OnRequest):

@@ -56,6 +56,7 @@ class TrainerFacts(Frozen):
     limits_training_batches: bool
     validates_at_epoch_end: bool
     converts_batchnorm: bool  # with torch's own conversion
+    stops: bool  # it was asked to, and may
 
 
 class Job(Protocol):

@@ -23,7 +23,19 @@ class Wait(str, Enum):
 class EpochPlace(NamedTuple):
     epoch: int = 0
     batches: int = 0  # training batches begun in this stage
-    end: str = ""  # why this one is the epoch's last: "data" or "ended"
+    end: str = ""  # why this one is the epoch's last: "data", "ended", or one of `STOPS`
+
+
+STOPS = ("should_stop", "-1", "fit")  # the user's code ended the epoch in one of two ways, or the fit after it
+
+
+class Clue(Frozen):
+    """What a rank that waits in a round has found, for the case that the others cannot come."""
+
+    names: Sequence[str] = ()
+    count: int = 0  # of all such names
+    detail: str = ""
+    line: Line | None = None
 
 
 @dataclass
@@ -38,6 +50,7 @@ class Progress:
     training: EpochPlace = field(default_factory=EpochPlace)
     backwards: tuple[int, int] = (0, 0)  # that count, and the synced backward passes begun in its batch
     round: tuple[str, Wait] = ("", Wait.BRIEFLY)  # the one that this rank waits in
+    clue: Clue = field(default_factory=Clue)
     ending: str = ""  # "broken" after a failed collective, "raised" or "finished"
     epoch_audited: bool = True  # of many very short ones, only some are
     evaluation_audited: bool = True
@@ -111,6 +124,7 @@ class RankStatus(Frozen):
     backwards: tuple[int, int] = (0, 0)
     round: str = ""
     wait: Wait = Wait.BRIEFLY
+    clue: Clue = Clue()
     ending: str = ""
     enqueued: Mapping[str, int] = field(default_factory=dict)  # collectives, by group
     idle: float = 0.0  # seconds since a hook ran, or a collective began or finished

@@ -119,9 +119,10 @@ class Loop:
             self.progress.watching = False
             self._roster.end_watch()
 
-    def batches_ended(self) -> None:
+    def batches_ended(self, stop: str = "") -> None:
+        """`stop` says how the user's code cut the epoch short, if it did."""
         self.end_watch()
-        self.progress.training = self.progress.training._replace(end=self.progress.training.end or "ended")
+        self.progress.training = self.progress.training._replace(end=stop or self.progress.training.end or "ended")
         self.move("the end of the epoch")
         self._bus.publish(events.BatchesEnded())
 
@@ -130,8 +131,12 @@ class Loop:
         if self.progress.epoch_audited:
             self._auditor.audit(Point.EPOCH_END)
 
-    def training_ends(self) -> None:
+    def training_ends(self, stopped: bool = False) -> None:
+        """`stopped`: ahead of its limits, because the user's code asked for that."""
+        if stopped:
+            self.progress.training = self.progress.training._replace(end="fit")
         self.move("the end of training")
+        self._bus.publish(events.TrainingEnds())
         self._auditor.audit(Point.FIT_END)
         self._peers.expect_the_end()
 

@@ -77,6 +77,7 @@ class Heartbeat:
             backwards=progress.backwards,
             round=in_round,
             wait=wait,
+            clue=progress.clue,
             ending=progress.ending,
             enqueued=enqueued,
             idle=round(self._idle, 2),

@@ -1,5 +1,6 @@
 """Questions about a live `DistributedDataParallel` object."""
 
+import re
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -57,3 +58,19 @@ def backward_syncs(wrapper: DistributedDataParallel | None) -> bool:
 def is_in_a_bucket(gradient: Tensor) -> bool:
     """Under `gradient_as_bucket_view`, unless gradients are set to None between steps."""
     return gradient._base is not None or gradient.untyped_storage().nbytes() > gradient.nbytes
+
+
+def reduced_names(model: nn.Module) -> list[str]:
+    """Of the parameters that a reducer which was just built holds, in its order."""
+    ignored = ignored_names(model)
+    return [name for name, tensor in model.named_parameters() if tensor.requires_grad and name not in ignored]
+
+
+def awaited_gradients(wrapper: DistributedDataParallel) -> list[int]:
+    """The places of those that the reducer still waits for after a backward pass. It tells the first 100."""
+    try:
+        private(wrapper, "_check_reducer_finalized")()
+    except RuntimeError as unfinished:
+        listed = re.search(r"indices which did not receive grad for rank \d+:([ \d]*)", str(unfinished))
+        return [int(place) for place in listed[1].split()] if listed else []
+    return []

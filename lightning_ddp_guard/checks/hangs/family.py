@@ -1,5 +1,7 @@
 from lightning_ddp_guard.checks.hangs.observe import EpochLengths, StageEnd
 from lightning_ddp_guard.checks.hangs.repair import EvenEpochs
+from lightning_ddp_guard.checks.hangs.stops import Stops
+from lightning_ddp_guard.checks.hangs.unused import MissingGradients
 from lightning_ddp_guard.engine.plan import Family
 
-FAMILY = Family(observers=(EpochLengths, StageEnd), repairs=(EvenEpochs,))
+FAMILY = Family(observers=(EpochLengths, Stops, MissingGradients, StageEnd), repairs=(EvenEpochs,))

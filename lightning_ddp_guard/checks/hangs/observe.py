@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from lightning_ddp_guard.checks.hangs.judges.batches import EpochEnded, EpochLength, judge_running_out
+from lightning_ddp_guard.checks.hangs.judges.batches import ENDED_EARLY, EpochEnded, EpochLength, judge_running_out
 from lightning_ddp_guard.checks.hangs.judges.standstill import StageEnded, judge_standstill
 from lightning_ddp_guard.checks.hangs.rules import CollectiveMismatch, StalledRank, UnevenBatches
 from lightning_ddp_guard.core.events import BatchesEnded, BatchStarts, EpochStarts, Point
@@ -16,6 +16,7 @@ class EpochLengths(Observer):
 
     rules = (UnevenBatches,)
     no_evidence = "no epoch ended"
+    concerns = "training loaders"
     status_judges = (judge_running_out,)
 
     def __init__(self, context: Context) -> None:
@@ -39,8 +40,8 @@ class EpochLengths(Observer):
             self.meet("last-batch", EpochEnded(), wait=Wait.AS_THE_JOB_WOULD)
 
     def _batches_ended(self, _: BatchesEnded) -> None:
-        if self.progress.training.end != "data":  # a length that was wrong, an early stop, or `return -1`
-            self.meet("out-of-batches", EpochEnded(), wait=Wait.WHILE_THEY_WORK)
+        if self.progress.training.end == "ended":  # a length that was wrong, or a limit
+            self.meet(ENDED_EARLY, EpochEnded(), wait=Wait.WHILE_THEY_WORK)
 
 
 class StageEnd(Observer):

@@ -2,10 +2,34 @@ from collections.abc import Mapping, Sequence
 
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.line import Line, location
 from lightning_ddp_guard.core.rule import Rule
-from lightning_ddp_guard.core.status import RaisedError
+from lightning_ddp_guard.core.status import Clue, IssuedCollective, RaisedError, RankStatus
+from lightning_ddp_guard.core.text import first_few, plural
+from lightning_ddp_guard.core.wording import Wording
 
 FAMILY = "HangGuard"
+_ON_EVERY_RANK = "call {} on every rank, outside the condition, and use its result on rank 0 alone"
+_LOG = "call self.log on every rank; for a value that rank 0 alone has, pass rank_zero_only=True in place of sync_dist"
+# By the function that the user's line called: its name for a reader, and its remedy.
+_LONE_CALLS = {
+    "save_checkpoint": (
+        "save_checkpoint",
+        "call trainer.save_checkpoint on every rank, outside the condition; it writes on rank 0 alone by itself",
+    ),
+    "compute": (
+        "a torchmetrics compute()",
+        _ON_EVERY_RANK.format("compute()") + "; for one rank's own share, make the metric with sync_on_compute=False",
+    ),
+    "log": ("self.log with sync_dist=True", _LOG),
+    "log_dict": ("self.log_dict with sync_dist=True", _LOG),
+    "log_dir": ("trainer.log_dir", "read trainer.log_dir on every rank, ahead of the condition, since it broadcasts"),
+    "_wrapped_call_impl": (
+        "a forward pass with a collective",
+        "run that forward pass on every rank; or put the model in evaluation mode, and go around the DDP wrapper with"
+        " its .module",
+    ),
+}
 
 
 class UnevenBatches(Rule, family=FAMILY, repairable=True):
@@ -23,6 +47,30 @@ class UnevenBatches(Rule, family=FAMILY, repairable=True):
     """
 
 
+class RankLocalStop(Rule, family=FAMILY, needs_trainer=True, formerly=("uneven-batches", "collective-mismatch")):
+    """One rank alone ends its epoch, or the fit.
+
+    An error when `trainer.should_stop` is set, or `on_train_batch_start` returns -1, on some ranks while another
+    goes on. Lightning shares neither, so a stop that follows from a rank's own loss, clock or data leaves the others
+    waiting for ever. A stop on all ranks at the same batch is fine, as `EarlyStopping` and `max_time` make it.
+
+    Fix: decide together, with `stop = self.trainer.strategy.reduce_boolean_decision(stop, all=False)` on every
+    rank, and act on that.
+    """
+
+
+class UnusedParameters(Rule, family=FAMILY, formerly=("collective-mismatch",)):
+    """A parameter gets no gradient on some rank, and DDP will wait for it.
+
+    An error, right after that backward pass; under manual optimization, at the optimizer step. DDP reduces a bucket
+    only once all its gradients have come. A branch that one rank skips hangs the others; a layer that no rank uses
+    leaves gradients unaveraged, and torch raises one step later. It is DDP's reducer that is asked, so parameters that
+    `find_unused_parameters=True` or `static_graph=True` deals with are fine.
+
+    Fix: pass `find_unused_parameters=True`; or remove or freeze the parameter before DDP wraps the model.
+    """
+
+
 class CollectiveMismatch(Rule, family=FAMILY):
     """Ranks wait in different collectives of one group.
 
@@ -32,7 +80,8 @@ class CollectiveMismatch(Rule, family=FAMILY):
     rank's collective with the line that issued it, and where that rank stands now.
 
     The usual cause is a collective on some ranks only: `self.all_gather`, `self.log(sync_dist=True)`,
-    a torchmetrics `compute()`, `trainer.save_checkpoint` or `trainer.log_dir` under `if rank == 0`.
+    a torchmetrics `compute()`, `trainer.save_checkpoint` or `trainer.log_dir` under `if rank == 0`. The finding
+    names that call and its own remedy, where one line stands out among the latest 128 collectives.
 
     Fix: make the call on every rank, and use the result on rank 0 alone.
     """
@@ -52,27 +101,78 @@ class StalledRank(Rule, family=FAMILY):
     """
 
 
-def uneven_batches(message: str, lines: Sequence[str] | Mapping[int, str]) -> Finding:
+def uneven_batches(message: str, lines: Sequence[str] | Mapping[int, str], fewest: float, words: Wording) -> Finding:
+    limit = f", or {words.limit_batches.format(int(fewest))}" if fewest else ""
     return UnevenBatches.finding(
         "error",
         "training batches",
         message,
         ranks=ranks.evidence(lines),
         consequence="The ranks' collectives stop pairing up: the job hangs, or ends with ranks in different epochs.",
-        fix="give every rank the same number of batches (cut the shards to the shortest, or set"
-        ' limit_train_batches), or pass fix=["uneven-batches"]',
+        fix=f"cut the ranks' shards to the shortest{limit}{UnevenBatches.or_repair()}",
         explains=(CollectiveMismatch.id, StalledRank.id),
     )
 
 
+def rank_local_stop(alone: Sequence[int], going: Sequence[int], stopped: RankStatus, words: Wording) -> Finding:
+    who, place, skipped = ranks.named(alone), stopped.training, stopped.training.end == "-1"
+    message = f"trainer.should_stop was set on {who} alone, in epoch {place.epoch}."
+    if skipped:
+        message = f"on_train_batch_start returned -1 on {who} alone, at batch {stopped.batch} of epoch {place.epoch}."
+    return RankLocalStop.finding(
+        "error",
+        "training batches",
+        message,
+        ranks=ranks.evidence(
+            dict.fromkeys(alone, "ends the epoch" if skipped else "ends the fit") | dict.fromkeys(going, "goes on")
+        ),
+        consequence="The ranks that go on wait for ever, or pair their collectives with the wrong ones.",
+        fix=f"{words.share_decision} on every rank; then {'return -1' if skipped else 'set should_stop'} if stop",
+        location=None if skipped else location(stopped.clue.line),
+        explains=(CollectiveMismatch.id, StalledRank.id),
+    )
+
+
+def unused_parameters(lacking: Mapping[int, Clue], others: Sequence[int], words: Wording) -> Finding:
+    first = lacking[min(lacking)]
+    lines = {rank: f"no gradient for {first_few(clue.names, count=clue.count)}" for rank, clue in lacking.items()}
+    unneeded = "" if others else "; if no step needs them, remove or freeze them before DDP wraps the model"
+    fix = {
+        "static_graph": f"the graph changes between steps, so drop static_graph=True, and {words.find_unused}",
+        "searched": "DDP counts whatever the forward pass returns as used, so return only what the loss is made of",
+    }.get(first.detail, words.find_unused + unneeded)
+    return UnusedParameters.finding(
+        "error",
+        first.names[0],
+        f"On {ranks.named(sorted(lacking))}, the backward pass left {plural(first.count, 'parameter')} without a"
+        f" gradient: {first_few(first.names, count=first.count)}.",
+        ranks=ranks.evidence(lines | dict.fromkeys(others, "waits in the all-reduce")),
+        consequence="DDP waits for them, so the other ranks hang."
+        if others
+        else "DDP waits for them, so this step is not averaged, and the next one raises.",
+        fix=fix,
+        explains=(CollectiveMismatch.id, StalledRank.id, "unsynced-gradients", "diverged-weights"),
+    )
+
+
 def collective_mismatch(
-    operations: Sequence[str], timeout: float, raised: RaisedError | None, evidence: dict[str, str]
+    operations: Sequence[str],
+    timeout: float,
+    raised: RaisedError | None,
+    evidence: dict[str, str],
+    lone: Mapping[int, IssuedCollective],
+    words: Wording,
 ) -> Finding:
     message = f"Deadlock: ranks have waited {timeout:g} s in different collectives of one group."
     fix = (
-        "make the same collective calls on every rank; look for self.all_gather, sync_dist=True, compute(),"
-        " save_checkpoint or log_dir under a condition that depends on the rank or its data"
+        f"make the same collective calls on every rank; look for {words.hidden_collectives} under a condition that"
+        " depends on the rank or its data"
     )
+    call = next(iter(lone.values()), None)
+    if line := call.line if call and not raised else None:
+        name = call.operation if call and line.callee in ("", "wrapper") else line.callee
+        name, fix = _LONE_CALLS.get(name, (name, _ON_EVERY_RANK.format(name)))
+        message += f" Only {ranks.named(list(lone))} reached {name}, at {line}."
     if raised:
         message += f" It began when rank {raised.rank} raised {raised.type} at {raised.where}."
         fix = "mend that exception; a checkpoint on exception waits for ranks that did not raise"
@@ -83,11 +183,19 @@ def collective_mismatch(
         ranks=evidence,
         consequence="No rank can go on, and the process group's timeout would blame an innocent one.",
         fix=fix,
+        location=location(line),
     )
 
 
 def stalled_rank(
-    severity: Severity, late: Sequence[int], *, seconds: float, silent: bool, ends: bool, evidence: dict[str, str]
+    severity: Severity,
+    late: Sequence[int],
+    *,
+    seconds: float,
+    silent: bool,
+    ends: bool,
+    evidence: dict[str, str],
+    line: Line | None,
 ) -> Finding:
     what = "stopped answering" if silent else "kept the others waiting"
     return StalledRank.finding(
@@ -99,6 +207,7 @@ def stalled_rank(
         if ends
         else "The job is left as it is; the process group's timeout will end it.",
         fix="look at where that rank stands; if the wait is meant, raise hang_timeout",
+        location=location(line),
     )
 
 

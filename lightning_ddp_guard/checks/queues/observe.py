@@ -14,7 +14,7 @@ from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.events import ModelWrapped, Point, TrainingStep, WatchedBatchStarts
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.engine.observer import ALL_STAGES, Context, Observer
-from lightning_ddp_guard.taps import ddp, fingerprint, layers
+from lightning_ddp_guard.taps import attributes, ddp, fingerprint
 from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
 
 MAX_SNAPSHOT_BYTES = 8 << 20  # further suspects wait for their turn
@@ -68,7 +68,7 @@ class HeldTensors(Observer):
         if not step.done:
             held = state.held_state(self.job.model)
             owners = {name: held[name].owner for name in self._suspects if name in held and not held[name].is_buffer}
-            layers.tap_attribute_reads(self._step_taps, owners, self._note_read)
+            attributes.tap_reads(self._step_taps, owners, self._note_read)
 
     def _note_read(self, name: str) -> None:
         self._read.setdefault(name, set()).add(self.progress.count)

@@ -149,6 +149,7 @@ class TrainerDriver:
         spoilt = stopped and any(finding.rule in _SPOILS_WEIGHTS and finding.at_least("error") for finding in found)
         save = not (spoilt or self.stage.peers.ended_by_watchdog)
         if stopped:
+            error.__traceback__ = None
             self._tell_this_node(error)
             self._close()
         ending.around_exception_checkpoints(self._trainer, save, then=self._close)

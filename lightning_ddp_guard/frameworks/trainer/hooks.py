@@ -58,7 +58,7 @@ class Hooks:
             "on_before_optimizer_step": self._on_before_optimizer_step,
             "on_train_batch_end": self._on_train_batch_end,
             "on_train_epoch_end": self._on_train_epoch_end,
-            "on_train_end": loop.training_ends,
+            "on_train_end": self._on_train_end,
             "on_fit_end": lambda: loop.move("the end of fit"),
             "on_validation_start": loop.evaluation_starts,
             "on_validation_batch_start": lambda _, index, *__: loop.evaluation_batch_starts("validation_step", index),
@@ -138,9 +138,21 @@ class Hooks:
         self._loop.batch_ended()
 
     def _on_train_epoch_end(self) -> None:
-        self._loop.batches_ended()
+        self._loop.batches_ended(self._stop_in_the_epoch())
         if not self._has_epoch_end:
             self._epoch_ended()
+
+    def _stop_in_the_epoch(self) -> str:
+        batches = private(self._trainer, "fit_loop.epoch_loop.batch_progress.current")
+        if batches.started < batches.ready and self._loop.progress.place == "training_step":
+            return "-1"
+        asked = self._trainer.should_stop and not self._loop.progress.training.end
+        return "should_stop" if asked and self._job.trainer.stops else ""
+
+    def _on_train_end(self) -> None:
+        job, limits = self._job, self._job.limits
+        at_its_limit = job.epoch == limits.max_epochs or job.step == limits.max_steps
+        self._loop.training_ends(stopped=job.trainer.stops and not at_its_limit)
 
     def _on_evaluation_epoch_end(self) -> None:
         self._loop.move("the end of evaluation")

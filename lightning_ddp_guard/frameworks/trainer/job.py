@@ -122,6 +122,7 @@ class TrainerJob:
             limits_training_batches=isinstance(limit, int) or limit != 1.0,
             validates_at_epoch_end=private(trainer, "val_check_interval") == 1.0,
             converts_batchnorm=layer_sync in ("TorchSyncBatchNorm", "NativeSyncBatchNorm"),
+            stops=bool(trainer.should_stop) and getattr(trainer.fit_loop, "_can_stop_early", True),
         )
 
     def training_loaders(self) -> Sequence[object]:

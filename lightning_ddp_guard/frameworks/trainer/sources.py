@@ -11,6 +11,7 @@ from lightning_ddp_guard.frameworks.trainer import legacy, logs
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerLogEditor
 from lightning_ddp_guard.frameworks.trainer.logs import LoggedKey, evaluation_loop
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes
+from lightning_ddp_guard.taps import attributes
 from lightning_ddp_guard.taps.patches import Call, private
 from lightning_ddp_guard.taps.tap import Taps
 
@@ -28,6 +29,7 @@ class EventSources:
             events.TrainingLoadersReady: self._training_loaders_ready,
             events.BatchDelivered: self._batch_delivered,
             events.TrainingStep: self._training_step,
+            events.StopRequested: self._stop_requested,
             events.EvaluationLoadersReady: self._evaluation_loaders_ready,
             events.EvaluationBatchesEnded: self._evaluation_batches_ended,
             events.ValueLogged: self._value_logged,
@@ -89,6 +91,13 @@ class EventSources:
 
     def _training_step(self, taps: Taps) -> None:
         taps.around(self._trainer.strategy, "training_step", partial(self._bracket, events.TrainingStep))
+
+    def _stop_requested(self, taps: Taps) -> None:
+        def written(trainer: object, value: object) -> None:
+            if trainer is self._trainer and value is not False and vars(trainer).get("should_stop") is False:
+                self._publish(events.StopRequested())
+
+        attributes.tap_writes(taps, type(self._trainer), "should_stop", written)
 
     def _evaluation_loaders_ready(self, taps: Taps) -> None:
         taps.before(evaluation_loop(self._trainer), "reset", lambda: self._publish(events.EvaluationLoadersReady()))

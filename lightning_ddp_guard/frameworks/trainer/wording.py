@@ -16,7 +16,7 @@ TRAINER_WORDS = Wording(
     register_parameters="make them parameters of the LightningModule in __init__ or setup(), trained in training_step",
     call_the_wrapper="take the step in training_step, or run the forward pass through the DDP wrapper,"
     " self.trainer.strategy.model(...)",
-    share_decision="decide together, with stop = self.trainer.strategy.reduce_boolean_decision(stop, all=False)",
+    share_decision="decide together: run stop = self.trainer.strategy.reduce_boolean_decision(stop, all=False)",
     rescale_mean="call mean.rescale(optimizer, self.trainer.accumulate_grad_batches) in on_before_optimizer_step",
     step="training_step",
     shared_values="sync_dist=True, self.all_gather",

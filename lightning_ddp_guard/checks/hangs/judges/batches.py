@@ -11,6 +11,8 @@ from lightning_ddp_guard.core.record import Record
 from lightning_ddp_guard.core.status import EpochPlace, RankStatus
 from lightning_ddp_guard.core.text import plural
 
+ENDED_EARLY = "out-of-batches"  # the round for an epoch whose end was not foreseen
+
 
 class EpochLength(Record):
     batches: float  # infinite for a stream
@@ -28,7 +30,9 @@ def judge_lengths(records: Sequence[EpochLength], settings: Settings) -> Outcome
         yield Undecided(UnevenBatches)
     elif not ranks.agree(lengths) and records[0].needed >= min(lengths):
         message = f"The ranks' training loaders have from {min(lengths):,.0f} to {max(lengths):,.0f} batches."
-        yield rules.uneven_batches(message, [plural(length, "batch") for length in lengths])
+        yield rules.uneven_batches(
+            message, [plural(length, "batch") for length in lengths], min(lengths), settings.words
+        )
 
 
 @judges(EpochEnded, UnevenBatches)
@@ -39,20 +43,20 @@ def judge_ends(records: Sequence[EpochEnded], settings: Settings) -> Outcomes:
 
 def judge_running_out(statuses: Mapping[int, RankStatus], settings: Settings) -> Alarm | None:
     """Whether one rank's epoch has ended where another's goes on. Old statuses cannot make this true."""
-    ended = [status.training for status in statuses.values() if status.training.end and not status.ending]
+    ended = [s.training for s in statuses.values() if s.training.end in ("data", "ended") and not s.ending]
     if not ended or any(status.error or status.terminating for status in statuses.values()):
         return None
     first = min(ended)
-    if not (going := [rank for rank, status in statuses.items() if _goes_past(status, first)]):
+    if not (going := [rank for rank, status in statuses.items() if goes_past(status, first)]):
         return None
     short = [rank for rank, status in statuses.items() if status.training.end and status.training[:2] == first[:2]]
-    batches = plural(statuses[short[0]].batch + 1, "batch")
-    lines = dict.fromkeys(short, f"ends the epoch after {batches}") | dict.fromkeys(going, "goes on")
+    batches = statuses[short[0]].batch + 1
+    lines = dict.fromkeys(short, f"ends the epoch after {plural(batches, 'batch')}") | dict.fromkeys(going, "goes on")
     message = f"Epoch {first.epoch} ends on {ranks.named(short)} while other ranks have more batches."
-    return Alarm(rules.uneven_batches(message, lines))
+    return Alarm(rules.uneven_batches(message, lines, batches, settings.words))
 
 
-def _goes_past(status: RankStatus, ended: EpochPlace) -> bool:
+def goes_past(status: RankStatus, ended: EpochPlace) -> bool:
     own = status.training
     if not status.stage or own.epoch != ended.epoch:
         return False

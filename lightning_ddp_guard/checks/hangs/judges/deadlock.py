@@ -1,7 +1,8 @@
-"""Proof that ranks of one group have issued different collectives."""
+"""Proof that ranks of one group have issued different collectives, and the call that is to blame."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.status import IssuedCollective, RankStatus
 
 Calls = dict[int, IssuedCollective]  # by rank
@@ -42,3 +43,43 @@ def _blocked_apart(statuses: Mapping[int, RankStatus]) -> Calls:
             issued = IssuedCollective(0, call.operation, call.shapes, status.whereabouts.line)
             by_group.setdefault(call.group, {})[rank] = issued
     return next((calls for calls in by_group.values() if len({call[:3] for call in calls.values()}) > 1), {})
+
+
+def lone_call(statuses: Mapping[int, RankStatus], calls: Calls) -> Calls:
+    """The call of the user's that some ranks alone made, by rank. Empty where none stands out.
+
+    It may have paired with a collective of its kind, so that the mismatch showed only later, at an innocent line.
+    """
+    last = max(call.number for call in calls.values())
+    logs = _logs_around(statuses, calls)
+    lines = {rank: {str(call.line) for call in log} for rank, log in logs.items()}
+    by_number = [{call.number: (rank, call) for call in log[1:]} for rank, log in logs.items()]
+    known_from = max((log[0].number for log in logs.values()), default=last)
+    for number in sorted({number for issued in by_number for number in issued if known_from < number < last}):
+        paired = dict(issued[number] for issued in by_number if number in issued)
+        lone = _unlike(paired, lines)
+        if 0 < len(lone) < len(logs):  # else each branch of a condition has a call of its own
+            return _of_the_fewest(lone)
+    here = {rank: {str(call.line)} for rank, call in calls.items()}
+    return _of_the_fewest(_unlike(calls, lines) or _unlike(calls, here))
+
+
+def _logs_around(statuses: Mapping[int, RankStatus], calls: Calls) -> dict[int, Sequence[IssuedCollective]]:
+    issued = {rank: statuses[rank].whereabouts.issued for rank in calls}
+    group = next((name for rank, call in calls.items() for name, log in issued[rank].items() if call in log), "")
+    return {rank: logs[group] for rank, logs in issued.items() if group in logs}
+
+
+def _unlike(calls: Calls, lines: Mapping[int, set[str]]) -> Calls:
+    """Those from a line of the user's that some rank lacks. A backward pass is what the others are meant to be in."""
+    return {
+        rank: call
+        for rank, call in calls.items()
+        if call.line and not call.line.starts_the_loop and "backward" not in call.line.callee
+        if any(str(call.line) not in theirs for theirs in lines.values())
+    }
+
+
+def _of_the_fewest(calls: Calls) -> Calls:
+    groups = ranks.groups({rank: str(call.line) for rank, call in calls.items()}).values()
+    return {rank: calls[rank] for rank in min(groups, key=lambda group: (len(group), group), default=())}

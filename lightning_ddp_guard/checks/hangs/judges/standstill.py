@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_ddp_guard.checks.hangs import rules
-from lightning_ddp_guard.checks.hangs.judges.deadlock import Calls, mismatched_calls
+from lightning_ddp_guard.checks.hangs.judges.deadlock import Calls, lone_call, mismatched_calls
 from lightning_ddp_guard.checks.hangs.rules import CollectiveMismatch, StalledRank
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Alarm, Outcomes, Settings, judges
@@ -37,8 +37,9 @@ def judge_standstill(statuses: Statuses, settings: Settings) -> Alarm | None:
     if calls := mismatched_calls(answering):
         operations = list(dict.fromkeys((call.operation, call.shapes) for _, call in sorted(calls.items())))
         raised = next((status.error for status in statuses.values() if status.error), None)
-        evidence = _evidence(statuses, calls)
-        return Alarm(rules.collective_mismatch([name for name, _ in operations], timeout, raised, evidence), True)
+        names, lone = [name for name, _ in operations], lone_call(answering, calls)
+        finding = rules.collective_mismatch(names, timeout, raised, _evidence(statuses, calls), lone, settings.words)
+        return Alarm(finding, True)
     return _judge_stall(statuses, waiting_ranks(statuses) & set(answering), limit, abort)
 
 
@@ -70,6 +71,7 @@ def _judge_stall(statuses: Statuses, waiting: set[int], limit: float, abort: boo
         silent=all(statuses[rank].silent >= limit / 2 for rank in late),
         ends=ends,
         evidence=_evidence(statuses, {}),
+        line=statuses[min(late)].whereabouts.line,
     )
     return Alarm(finding, ends)
 
