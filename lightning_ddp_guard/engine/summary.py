@@ -21,8 +21,10 @@ class RunFacts(Frozen):
     @classmethod
     def of(cls, job: Job, batch_sizes: Sequence[int]) -> "RunFacts":
         local, window, steps = sum(batch_sizes) or None, job.limits.accumulation, lengths.steps_an_epoch(job.limits)
-        rates = [group.get("lr") for optimizer in job.optimizers for group in optimizer.param_groups]
-        distinct = list(dict.fromkeys(float(rate) for rate in rates if rate is not None))
+        groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
+        # As configured, since a warm-up has lowered the current ones.
+        rates = [group.get("max_lr", group.get("initial_lr", group.get("lr"))) for group in groups]
+        distinct = list(dict.fromkeys(float(rate) for rate in rates if rate is not None and rate > 0))
         total = local and local * job.topology.world_size * window
         return cls(local, window, total, steps if math.isfinite(steps) else None, distinct[:8])
 

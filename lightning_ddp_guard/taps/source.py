@@ -88,6 +88,20 @@ def first(functions: Iterable[Function], wanted: Callable[[ast.AST], bool]) -> L
     return next((function.line(node) for function in functions for node in function.nodes() if wanted(node)), None)
 
 
+def within(definition: Line | None, wanted: Callable[[ast.AST], bool]) -> Line | None:
+    """The first such line of the function that is defined there, or else that line itself."""
+    function = function_at(definition)
+    is_defined_there = function is not None and function.line() == definition
+    return (first([function], wanted) if function and is_defined_there else None) or definition
+
+
+def own_words(node: ast.AST) -> set[str]:
+    """Of a call: its function's name and its keywords."""
+    if not isinstance(node, ast.Call):
+        return set()
+    return {name_of(node.func).rstrip("_"), *(keyword.arg or "" for keyword in node.keywords)}
+
+
 def name_of(node: ast.AST) -> str:
     """The last name of `a`, `a.b` or `a.b.c`."""
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""

@@ -120,7 +120,12 @@ class Taps:
         self.defer(tap.remove)
         return tap
 
-    def hook(self, register: Callable[[Callable[..., None]], _Handle], act: Callable[..., None]) -> None:
+    def hook(
+        self,
+        register: Callable[[Callable[..., None]], _Handle],
+        act: Callable[..., None],
+        in_compiled_code: bool = True,
+    ) -> None:
         """Through one of torch's `register_...` functions."""
         tap = self.add(act)
         uncompiled = compiler.uncompiled(lambda *args: tap(*args))
@@ -128,7 +133,7 @@ class Taps:
         def hook(*args: object) -> None:
             if not torch.compiler.is_compiling():
                 tap(*args)
-            elif compiler.may_break_graph():
+            elif in_compiled_code and compiler.may_break_graph():
                 uncompiled(*args)
 
         tap.take_off = register(hook).remove

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lightning_ddp_guard.checks.batchnorm import rules
-from lightning_ddp_guard.checks.batchnorm.rules import LossyBatchnormConversion, UnsyncedBatchnorm
+from lightning_ddp_guard.checks.batchnorm.rules import CONVERT, LossyBatchnormConversion, UnsyncedBatchnorm
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Excused, Outcomes, Settings, Undecided, judges
@@ -33,6 +33,7 @@ class LocalLayers(Record):
     samples: int = 0  # the fewest that one of them saw
     shuffled: bool = False
     on_cpu: bool = False
+    converted: bool = False  # the framework was asked to, so these were made later
 
 
 @judges(LocalLayers, UnsyncedBatchnorm)
@@ -41,7 +42,10 @@ def judge_layers(records: Sequence[LocalLayers], settings: Settings) -> Outcomes
         yield Excused(UnsyncedBatchnorm, "BatchNorm is shuffled across ranks, as in MoCo")
     elif worst := min((record for record in records if record.count), key=lambda r: r.samples, default=None):
         limits, samples = settings.own(BatchNormSettings) or BatchNormSettings(), [record.samples for record in records]
-        yield rules.unsynced_batchnorm(worst.names, worst.count, worst.samples, samples, limits, worst.on_cpu)
+        fix = f"call {CONVERT}" if worst.on_cpu else f"{settings.words.sync_batchnorm}, or call {CONVERT}"
+        if worst.converted:
+            fix = f"these layers were made after the conversion, so call {CONVERT} once they exist"
+        yield rules.unsynced_batchnorm(worst.names, worst.count, worst.samples, samples, limits, fix)
 
 
 class LayerCall(Record):

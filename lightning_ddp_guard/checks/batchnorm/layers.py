@@ -7,12 +7,17 @@ from lightning_ddp_guard.taps.layers import BatchNorm
 
 
 def unsynced(model: nn.Module) -> dict[str, BatchNorm]:
-    """Libraries' own synchronised layers are known by their names."""
+    """As far as their classes tell. One with a forward of its own may still run collectives."""
     return {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, BatchNorm) and not any("Sync" in cls.__name__ for cls in type(layer).__mro__)
+        if isinstance(layer, BatchNorm) and not isinstance(layer, nn.SyncBatchNorm | SyncBatchNorm)
     }
+
+
+def claims_to_sync(layer: BatchNorm) -> bool:
+    """Such a layer is believed only where it cannot be watched, and the repair leaves it alone."""
+    return type(layer).forward is not BatchNorm.forward and any("Sync" in cls.__name__ for cls in type(layer).__mro__)
 
 
 def with_own_forward(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,5 +1,6 @@
 """Notes how many samples each BatchNorm layer sees."""
 
+import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import TypeGuard
@@ -12,8 +13,10 @@ from lightning_ddp_guard.checks.batchnorm.judges import LocalLayers, OwnForwards
 from lightning_ddp_guard.checks.batchnorm.rules import LossyBatchnormConversion, UnsyncedBatchnorm
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
 from lightning_ddp_guard.core.events import Event, ModelWrapped, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import Context, Observer
-from lightning_ddp_guard.taps import batches, compiler
+from lightning_ddp_guard.taps import batches, compiler, source, stack
 from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
 from lightning_ddp_guard.taps.layers import BatchNorm
 
@@ -36,6 +39,9 @@ class Conversion(Observer):
             kind = type(lossy[names[0]]).__name__ if names else ""
             yield OwnForwards(trainer.converts_batchnorm, len(names), names[:3], kind)
 
+    def locate(self, finding: Finding) -> Line | None:
+        return source.creation(self.job.model, finding.subject)
+
 
 class BatchNormInputs(Observer):
     rules = (UnsyncedBatchnorm,)
@@ -46,6 +52,7 @@ class BatchNormInputs(Observer):
         self._measured: set[str] = set()
         self._synchronised: set[str] = set()
         self._samples: dict[str, int] = {}
+        self._latest: tuple[str, object] | None = None  # the layer that was last called, and the code of its forward
         self._gathered_input = self._shuffled = False
         self._first_batch = BATCHES_FOR_THE_REPAIR if self.settings.repairs(UnsyncedBatchnorm) else 1
         self.listen(ModelWrapped, self._model_wrapped)
@@ -67,10 +74,14 @@ class BatchNormInputs(Observer):
         if not self._compiled:
             self.batch_taps.before(BatchNorm, "__call__", partial(self._note_input, new), in_compiled_code=False)
         elif self.progress.batch_sizes:
-            self._samples |= dict.fromkeys(new.values(), min(self.progress.batch_sizes))
+            unclaimed = (name for name in new.values() if not layers.claims_to_sync(self._layers[name]))
+            self._samples |= dict.fromkeys(unclaimed, min(self.progress.batch_sizes))
 
     def _note_collective(self, inputs: set[int], call: Collective) -> None:
         """A shuffle gathers inputs, not keys: a part of the batch, maybe as bytes, or images made from it."""
+        if self._latest and any(frame.code is self._latest[1] for frame in stack.outward()):
+            self._synchronised.add(self._latest[0])
+            return
         given = call.given
         if call.operation == "all_gather" and given is not None and not given.requires_grad:
             self._gathered_input |= given.nbytes in inputs or given.dim() > 2
@@ -81,6 +92,7 @@ class BatchNormInputs(Observer):
     ) -> None:
         name = names.get(id(layer))
         if name is not None and layer.training and isinstance(given, Tensor) and given.dim() > 1:
+            self._latest = name, getattr(inspect.unwrap(type(layer).forward), "__code__", None)
             self._samples[name] = max(len(given), self._samples.get(name, 0))
             learns = torch.is_grad_enabled() and any(t.requires_grad for t in (given, *layer.parameters()))
             self._shuffled |= self._gathered_input and not learns
@@ -94,7 +106,11 @@ class BatchNormInputs(Observer):
         limit = (self.settings.own(BatchNormSettings) or BatchNormSettings()).min_batch_size
         names = [name for name, size in samples.items() if size < limit] or list(samples)
         fewest, on_cpu = min(samples.values(), default=0), self.job.device.type == "cpu"
-        yield LocalLayers(len(names), names[:3], fewest, self._shuffled, on_cpu)
+        converted = bool(names) and (trainer := self.job.trainer) is not None and trainer.converts_batchnorm
+        yield LocalLayers(len(names), names[:3], fewest, self._shuffled, on_cpu, converted)
+
+    def locate(self, finding: Finding) -> Line | None:
+        return source.creation(self.job.model, finding.subject)
 
 
 def _is_rows(leaf: object) -> TypeGuard[Tensor]:

@@ -59,6 +59,7 @@ class BatchNormRepair(Repair):
         self._layers = {
             id(layer): (position, name, layer)
             for position, (name, layer) in found
+            if not layers.claims_to_sync(layer)
             if ignored(UnsyncedBatchnorm.id) or not ignored(UnsyncedBatchnorm.id, name)
         }
         if self._layers and not self._tapped:

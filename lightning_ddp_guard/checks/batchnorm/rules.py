@@ -16,7 +16,8 @@ class UnsyncedBatchnorm(Rule, family=FAMILY, repairable=True):
     A warning below `min_batch_size` (16) samples a rank, a note otherwise, and an error with `require=True`.
     Small batches give noisy statistics, and the checkpoint keeps rank 0's. Layers in evaluation mode are
     fine, and so is MoCo's shuffled BatchNorm, which is recognised by a gather of the input ahead of a
-    layer that runs without gradients. In a compiled model a layer's batch is taken to be the loader's.
+    layer that runs without gradients. A library's own layer is fine if it is seen to run a collective. In a
+    compiled model a layer's batch is taken to be the loader's.
 
     Fix: `Trainer(sync_batchnorm=True)` on GPUs. On CPUs, or with subclasses of BatchNorm, call
     `lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm(model)`.
@@ -39,7 +40,7 @@ class LossyBatchnormConversion(Rule, family=FAMILY, repairable=True, needs_train
 
 
 def unsynced_batchnorm(
-    names: Sequence[str], count: int, fewest: int, samples: Sequence[int], settings: BatchNormSettings, on_cpu: bool
+    names: Sequence[str], count: int, fewest: int, samples: Sequence[int], settings: BatchNormSettings, fix: str
 ) -> Finding:
     small = fewest < settings.min_batch_size
     severity: Severity = "error" if settings.require else "warning" if small else "info"
@@ -52,7 +53,7 @@ def unsynced_batchnorm(
         consequence="Statistics from so few samples are noisy, and the checkpoint keeps rank 0's alone."
         if small
         else "At this size that is commonly accepted.",
-        fix=f"call {CONVERT}" if on_cpu else f"pass Trainer(sync_batchnorm=True), or call {CONVERT}",
+        fix=fix,
     )
 
 

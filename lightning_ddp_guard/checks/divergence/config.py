@@ -10,10 +10,12 @@ import torchmetrics
 from lightning_ddp_guard.checks.divergence.judges.config import HIDDEN, ListSetup, Setup, Table
 from lightning_ddp_guard.checks.divergence.rules import MismatchedConfig
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.core.text import looks_secret
 from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Observer
-from lightning_ddp_guard.taps import ddp
+from lightning_ddp_guard.taps import ddp, source
 from lightning_ddp_guard.taps.fingerprint import combine
 
 MAX_HYPERPARAMETERS = 500
@@ -34,6 +36,9 @@ class Configuration(Observer):
         if isinstance(message, ListSetup):
             tables = {what: table for what, table in self._tables().items() if self.rank in message.ranks.get(what, ())}
             yield Setup(self._digests, tables)
+
+    def locate(self, finding: Finding) -> Line | None:
+        return source.creation(self.job.model, finding.subject) or self.job.line_of("loop")
 
     def _tables(self) -> dict[str, Table]:
         job, ignored = self.job, ddp.ignored_names(self.job.model)

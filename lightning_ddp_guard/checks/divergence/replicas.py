@@ -6,19 +6,20 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_ddp_guard.checks.divergence import optimizers
 from lightning_ddp_guard.checks.divergence.judges import replicas as judged
 from lightning_ddp_guard.checks.divergence.judges.replicas import EarlierAudits, Replica
 from lightning_ddp_guard.checks.divergence.rules import DivergedOptimizer, DivergedWeights, UnsyncedGradients
+from lightning_ddp_guard.checks.divergence.steps import Steps
 from lightning_ddp_guard.checks.divergence.tensors import Inventory
 from lightning_ddp_guard.core.errors import Unavailable
-from lightning_ddp_guard.core.events import ModelWrapped, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.events import ModelWrapped, Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message, Record
 from lightning_ddp_guard.engine.observer import ALL_STAGES, Context, Observer
-from lightning_ddp_guard.taps import fingerprint
+from lightning_ddp_guard.taps import fingerprint, source
 from lightning_ddp_guard.taps.memory import local_shard
 
 _last_weights: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # of each model that was trained
@@ -33,23 +34,13 @@ class Replicas(Observer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._inventory = Inventory(self.job, self.taps)
-        self._gradients: dict[str, int] = {}
+        self._steps = Steps(self, self._inventory)
         self._past = EarlierAudits()
         self.listen(ModelWrapped, self._model_wrapped)
-        self.listen(WatchedBatchStarts, self._watch)
 
     def _model_wrapped(self, _: ModelWrapped) -> None:
         if self.job.uses_local_sgd:
             raise Unavailable("ranks differ by design under local SGD")
-
-    def _watch(self, _: WatchedBatchStarts) -> None:
-        self._inventory.forget_names()
-        # After the step, because until then the user may still average gradients by hand.
-        self.batch_taps.hook(register_optimizer_step_post_hook, self._note_gradients)
-
-    def _note_gradients(self, optimizer: Optimizer, *_: object) -> None:
-        used = {name: t.grad for name, t in self._inventory.stepped_by(optimizer).items() if t.grad is not None}
-        self._gradients |= zip(used, fingerprint.digests(list(used.values())))
 
     def _compared(self) -> dict[str, Tensor]:
         named, options = self._inventory.named(), self.settings.options
@@ -70,13 +61,12 @@ class Replicas(Observer):
         job, named = self.job, self._compared()
         self._weights = dict(zip(named, fingerprint.digests(list(named.values()))))
         self._settings = {} if point is Point.SETUP else optimizers.settings(job, self._inventory.ignored())
-        self._stepped, self._gradients = self._gradients, {}
         weights = fingerprint.combine(self._weights.values())
         self._latest = Replica(
             weights,
             fingerprint.combine(self._settings.values()),
             job.step,
-            stepped=bool(self._stepped),
+            stepped=self._steps.close(),
             before_stage=point is Point.SETUP,
             rewritten=weights != _last_weights.get(job.model),
             past=self._past,
@@ -95,16 +85,23 @@ class Replicas(Observer):
         elif isinstance(message, judged.ListCauses):
             named = self._compared() if self.rank in message.ranks else {}
             causes = {name: self._cause(name, named[name]) for name in message.names if name in named}
-            yield judged.Causes(replica, message.count, causes)
+            yield judged.Causes(replica, message.count, causes, self._steps.routes(causes) if causes else None)
         elif isinstance(message, judged.ShowValues):
             yield self._values(judged.Values(replica, message))
+
+    def locate(self, finding: Finding) -> Line | None:
+        model, name = self.job.model, finding.subject
+        if finding.rule == DivergedOptimizer.id:
+            return self.job.line_of("optimizers")
+        written = source.later_write(model, name) if finding.rule == DivergedWeights.id else None
+        return written or source.creation(model, name)
 
     def _cause(self, name: str, tensor: Tensor) -> judged.Cause:
         state, local = optimizers.state_of(self.job, tensor), local_shard(tensor)
         dense = local.layout is torch.strided and type(local) in (Tensor, nn.Parameter) and not local.is_quantized
         return judged.Cause(
             self._weights[name],
-            self._stepped.get(name),
+            self._steps.gradients(name),
             self._inventory.origin(tensor),
             trained=tensor.requires_grad and self.progress.count > 0,
             state=fingerprint.combine(fingerprint.digests(state)) if state else None,

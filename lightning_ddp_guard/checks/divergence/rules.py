@@ -2,8 +2,10 @@ from collections.abc import Sequence
 
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.line import Line, location
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import first_few, plural
+from lightning_ddp_guard.core.wording import Wording
 
 FAMILY = "DivergenceGuard"
 
@@ -33,10 +35,12 @@ class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
     An error once the tensors that were stepped differ too. DDP averages the gradients of the parameters
     that required them when it wrapped the model, which is before `configure_optimizers`. It misses a
     backbone that is unfrozen later (stock `BackboneFinetuning`), a plain tensor in the optimizer, a module
-    that a callback trains, and `loss.backward()` in place of `self.manual_backward(loss)`.
+    that a callback trains, `loss.backward()` in place of `self.manual_backward(loss)`, and steps outside
+    `training_step` whose forward pass goes around the wrapper. After a pass that was synced, the cause may be
+    `static_graph`, a communication hook, code that changes gradients, or the link itself.
 
-    Fix: make every trained tensor a parameter that requires gradients when `fit` starts. To hold a part
-    still, keep it out of the optimizer or give it a rate of 0.
+    Fix: the finding gives the one for what the job was seen to do. Make every trained tensor a parameter that
+    requires gradients when `fit` starts; to hold a part still, keep it out of the optimizer or give it a rate of 0.
 
     The repair copies rank 0's values of such tensors once, and averages their gradients after each synced
     backward pass, so before clipping; a callback's own optimizer gets them averaged just before its step.
@@ -94,24 +98,7 @@ def diverged_weights(names: Sequence[str], count: int, digests: Sequence[str], d
     )
 
 
-def unsynced_gradients(names: list[str], origin: str, digests: Sequence[str]) -> Finding:
-    cause, fix = {
-        "frozen": (
-            "They did not require gradients when DDP wrapped the model, so its reducer does not hold them.",
-            "leave them trainable when fit starts and hold them still with a rate of 0, or pass"
-            ' fix=["unsynced-gradients"]',
-        ),
-        "foreign": (
-            "They were not parameters of the model when DDP wrapped it, so its reducer does not hold them.",
-            "make them parameters of the LightningModule in __init__ or setup(), trained in training_step,"
-            ' or pass fix=["unsynced-gradients"]',
-        ),
-        "reducer": (
-            "DDP holds them, so the backward pass was not synced, or the gradients were changed after it.",
-            "call self.manual_backward(loss), not loss.backward(); keep the last backward pass before a step"
-            " outside no_sync; change gradients only in ways that are the same on every rank",
-        ),
-    }[origin]
+def unsynced_gradients(names: list[str], digests: Sequence[str], cause: str, fix: str, line: Line | None) -> Finding:
     return UnsyncedGradients.finding(
         "error",
         names[0],
@@ -119,19 +106,19 @@ def unsynced_gradients(names: list[str], origin: str, digests: Sequence[str]) ->
         ranks=ranks.evidence([f"weights with digest {digest[:8]}" for digest in digests]),
         consequence="Each rank trains its own copy on its own share of the data.",
         fix=fix,
+        location=location(line),
         explains=(DivergedWeights.id, DivergedOptimizer.id),
     )
 
 
-def diverged_optimizer(names: list[str], values: Sequence[str]) -> Finding:
+def diverged_optimizer(names: list[str], values: Sequence[str], words: Wording) -> Finding:
     return DivergedOptimizer.finding(
         "error",
         names[0],
         f"The optimizers differ between ranks in {first_few(names)}.",
         ranks=ranks.evidence(values),
         consequence="The same gradient moves each rank's weights differently.",
-        fix="step, skip and set rates alike on every rank, from values that all ranks share"
-        " (sync_dist=True, self.all_gather)",
+        fix=f"step, skip and set rates alike on every rank, from values that all ranks share ({words.shared_values})",
         explains=(DivergedWeights.id,),
     )
 

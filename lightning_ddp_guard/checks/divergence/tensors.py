@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lightning_ddp_guard.checks.divergence.judges.replicas import Origin
+from lightning_ddp_guard.checks.divergence.judges.routes import Origin
 from lightning_ddp_guard.core.job import Job
 from lightning_ddp_guard.taps import ddp
 from lightning_ddp_guard.taps.tap import Taps

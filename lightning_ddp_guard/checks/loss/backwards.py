@@ -12,9 +12,11 @@ from lightning_ddp_guard.checks.loss.judges import (
 )
 from lightning_ddp_guard.checks.loss.rules import DisconnectedLoss, UnevenAccumulation
 from lightning_ddp_guard.core.events import BackwardStarts, OptimizerSteps, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.status import Wait
 from lightning_ddp_guard.engine.observer import Context, Observer
-from lightning_ddp_guard.taps import autograd
+from lightning_ddp_guard.taps import autograd, source
 from lightning_ddp_guard.taps.tap import Taps
 
 NODES_TO_LOOK_AT = 16  # a graph with more is taken to be the model's
@@ -58,10 +60,15 @@ class LossConnection(Observer):
         if point is Point.BATCH and self._connected:
             yield SameConnection()
 
+    def locate(self, finding: Finding) -> Line | None:
+        """A fresh loss has to ask for gradients itself."""
+        return source.within(self.job.line_of("step"), lambda node: "requires_grad" in source.own_words(node))
+
 
 class BackwardPasses(Observer):
     rules = (UnevenAccumulation,)
     no_evidence = "no optimizer step was audited"
+    concerns = "step"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

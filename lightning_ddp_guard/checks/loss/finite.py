@@ -19,6 +19,7 @@ PERSISTENT = 8  # bad losses in a row, under a scaler
 class LossValues(Observer):
     rules = (NonFiniteLoss,)
     no_evidence = "no backward pass was audited"
+    concerns = "step"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -115,7 +115,9 @@ def judge_weights(records: Sequence[LossTerms], settings: Settings) -> Outcomes:
     if not known.gaps or (grave and len(known.gaps) < STEPS_BEFORE_WARNING and not run_is_over):
         yield Undecided(UnevenLossWeight)
     elif known.counts and gap >= NO_GAP:
-        yield rules.uneven_loss_weight("warning" if grave else "info", gap, known.counts, records[0].manual)
+        yield rules.uneven_loss_weight(
+            "warning" if grave else "info", gap, known.counts, records[0].manual, settings.words
+        )
 
 
 def _with_this_step(records: Sequence[LossTerms]) -> WeightGaps:

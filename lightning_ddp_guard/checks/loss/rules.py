@@ -5,6 +5,7 @@ from lightning_ddp_guard.core.finding import Finding, Severity
 from lightning_ddp_guard.core.line import Line, location
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import plural
+from lightning_ddp_guard.core.wording import Wording
 
 FAMILY = "LossGuard"
 
@@ -32,8 +33,8 @@ class UnevenLossWeight(Rule, family=FAMILY):
     rank with few counts for more. The counts and the weight of one target are read from the loss's graph, so
     it works inside a library's model, and a loss that is reweighted by hand passes. Compiled losses are opaque.
 
-    Fix: return `lightning_ddp_guard.global_mean(summed_loss, target_count)`. Under accumulation, pass the
-    mean count of the window's micro-batches.
+    Fix: return `lightning_ddp_guard.global_mean(summed_loss, target_count)`. Under accumulation, use
+    `lightning_ddp_guard.AccumulatedMean`, which averages over all micro-batches of a step too.
     """
 
 
@@ -82,12 +83,16 @@ def gather_without_gradient(operation: str, line: Line | None) -> Finding:
     )
 
 
-def uneven_loss_weight(severity: Severity, gap: float, counts: Sequence[Sequence[float]], manual: bool) -> Finding:
+def uneven_loss_weight(
+    severity: Severity, gap: float, counts: Sequence[Sequence[float]], manual: bool, words: Wording
+) -> Finding:
     across = "Ranks" if not ranks.agree(counts) else "Micro-batches"
-    window = "; under accumulation, give it the mean count of the window" if len(counts[0]) > 1 else ""
-    fix = f'return lightning_ddp_guard.global_mean(summed_loss, target_count), with reduction="sum"{window}'
-    if manual:  # a collective in each pass would hang where ranks run unequal numbers of them
-        fix = "divide each pass's summed loss by lightning_ddp_guard.gather(count).float().mean(), taken once a step"
+    fix = 'make the loss lightning_ddp_guard.global_mean(summed_loss, target_count), with reduction="sum"'
+    if manual or len(counts[0]) > 1:  # by hand, ranks may run unequal numbers of passes, and a collective in each hangs
+        fix = (
+            "keep a mean = lightning_ddp_guard.AccumulatedMean(); make each loss mean(summed_loss, target_count), with"
+            f' reduction="sum"; and {Wording().rescale_mean if manual else words.rescale_mean}'
+        )
     return UnevenLossWeight.finding(
         severity,
         "loss",

@@ -11,9 +11,11 @@ from torch.autograd.graph import Node
 from lightning_ddp_guard.checks.loss.judges import LossTerms, Term, WeightGaps
 from lightning_ddp_guard.checks.loss.rules import UnevenLossWeight
 from lightning_ddp_guard.core.events import BackwardStarts, Point, WatchedBatchStarts
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.engine.observer import Context, Observer
-from lightning_ddp_guard.taps import autograd
+from lightning_ddp_guard.taps import autograd, source
 from lightning_ddp_guard.taps.memory import local_shard
 
 MAX_TERMS = 8
@@ -21,6 +23,7 @@ _MAX_NODES = 256
 _MEAN = 1  # torch's code for reduction="mean"
 _PASSES_THROUGH = {"Clone", "ToCopy", "Neg", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Alias", "Add", "Sub"}
 _ELEMENTWISE_LOSSES = {"MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits"}
+_AVERAGES = {"cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits", "mean"}
 Edge = tuple[Node | None, int]
 
 
@@ -58,6 +61,9 @@ class LossWeights(Observer):
     def hear(self, message: Message | Memo) -> None:
         if isinstance(message, WeightGaps):
             self._past = message
+
+    def locate(self, finding: Finding) -> Line | None:
+        return source.within(self.job.line_of("step"), lambda node: bool(_AVERAGES & source.own_words(node)))
 
 
 def terms(loss: Tensor) -> Iterator[Term]:

@@ -37,6 +37,8 @@ class Suspect(Frozen):
     combined: bool = False  # the step gathered or summed a tensor of its size
     steps_watched: int = 1
     steps_read: int = 0
+    in_loss: bool = False  # rows that an earlier step left are part of the loss
+    summed_total: bool = False  # the code adds to it, and sums it over the ranks wherever it reads it
 
 
 class DifferedAtTheStart(Memo):
@@ -118,7 +120,7 @@ def _findings(names: Mapping[Kind, list[str]], records: Sequence[HeldState], set
     owners = {name.rpartition(".")[0] for name in names["queue"]}
     drifting = [n for n in names["drifting"] if n.rpartition(".")[0] not in owners or first.watched[n].write.precision]
     if drifting := [name for name in drifting if settings.considers(RankLocalState, name)]:
-        yield rules.drifting_buffers(drifting, len(records), first.overwritten)
+        yield rules.drifting_buffers(drifting, len(records), first.overwritten, first.watched[drifting[0]].summed_total)
 
 
 def _kind(name: str, same_shape: bool, records: Sequence[HeldState], named: QueueSettings) -> Kind:
@@ -128,13 +130,13 @@ def _kind(name: str, same_shape: bool, records: Sequence[HeldState], named: Queu
     writes, lost = [suspect.write for suspect in seen], first.overwritten and seen[0].is_buffer
     if _are_alike(writes):  # shared keys over a start that differed, or rounding
         return "unknown"
-    if not lost and all(suspect.combined for suspect in seen):
+    if not lost and all(suspect.combined or suspect.summed_total for suspect in seen):
         return "harmless"
     drifts = seen[0].is_buffer and same_shape
     if all(write.pattern == "none" for write in writes):
         # Where nothing overwrites it, a buffer stays as an earlier step left it.
         return _by_reads(seen) if name in first.start.evidence else "drifting" if drifts and not lost else "harmless"
-    if named.names(name) or _is_queue(name, seen, first.batch_sizes):
+    if named.names(name) or (not seen[0].summed_total and _is_queue(name, seen, first.batch_sizes)):
         return "queue"
     return "drifting" if drifts else "harmless"
 
@@ -160,6 +162,6 @@ def _is_queue(name: str, seen: Sequence[Suspect], batch_sizes: Sequence[int]) ->
     if not patterns <= {"rows", "shift", "growth"}:
         return False
     if not seen[0].is_buffer:  # outputs that are collected for logging grow, or fill rows
-        return named_so or (patterns == {"shift"} and seen[0].dimensions > 1)
+        return named_so or seen[0].in_loss or (patterns == {"shift"} and seen[0].dimensions > 1)
     whole_batches = all(any(suspect.write.rows % size == 0 for size in batch_sizes) for suspect in seen)
     return named_so or "rows" not in patterns or (whole_batches and seen[0].write.rows > 1)

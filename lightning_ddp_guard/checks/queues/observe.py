@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from weakref import WeakSet
 
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_ddp_guard.checks.queues import state, writes
+from lightning_ddp_guard.checks.queues import state, uses, writes
 from lightning_ddp_guard.checks.queues.judges import DifferedAtTheStart, HeldState, ListDigests, Suspect, WatchThese
 from lightning_ddp_guard.checks.queues.rules import RankLocalState, UngatheredQueue
 from lightning_ddp_guard.core.errors import Unavailable
-from lightning_ddp_guard.core.events import ModelWrapped, Point, TrainingStep, WatchedBatchStarts
+from lightning_ddp_guard.core.events import BackwardStarts, ModelWrapped, Point, TrainingStep, WatchedBatchStarts
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.engine.observer import ALL_STAGES, Context, Observer
-from lightning_ddp_guard.taps import attributes, ddp, fingerprint
+from lightning_ddp_guard.taps import attributes, ddp, fingerprint, source
 from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
 
 MAX_SNAPSHOT_BYTES = 8 << 20  # further suspects wait for their turn
@@ -38,6 +40,9 @@ class HeldTensors(Observer):
         self._watched: Counter[str] = Counter()  # steps, by suspect
         self._read: dict[str, set[int]] = {}  # the batches whose step read it
         self._combined_bytes: set[int] = set()  # of what the step gathered or summed
+        self._rows: dict[str, list[Tensor]] = {}  # of attributes, from before the step
+        self._in_loss: set[str] = set()
+        self._totals: dict[str, bool] = {}
         self._step_taps = self.batch_taps.nested()
         self.listen(ModelWrapped, self._model_wrapped)
         self.listen(WatchedBatchStarts, self._watch)
@@ -53,6 +58,7 @@ class HeldTensors(Observer):
             ddp.after_buffer_broadcast(self.batch_taps, self.job.ddp, self._take_snapshots)
             tap_collectives(self.batch_taps, self._note_collective)
             self.listen(TrainingStep, self._watch_reads, self.batch_taps)
+            self.listen(BackwardStarts, self._search_the_loss, self.batch_taps)
 
     def _take_snapshots(self) -> None:
         self._snapshots = {}
@@ -69,6 +75,10 @@ class HeldTensors(Observer):
             held = state.held_state(self.job.model)
             owners = {name: held[name].owner for name in self._suspects if name in held and not held[name].is_buffer}
             attributes.tap_reads(self._step_taps, owners, self._note_read)
+            self._rows = {name: uses.telling_rows(held[name].tensor) for name in owners if name not in self._in_loss}
+
+    def _search_the_loss(self, backward: BackwardStarts) -> None:
+        self._in_loss |= {name for name, rows in self._rows.items() if uses.reach_the_loss(rows, backward.loss)}
 
     def _note_read(self, name: str) -> None:
         self._read.setdefault(name, set()).add(self.progress.count)
@@ -100,6 +110,9 @@ class HeldTensors(Observer):
 
     def _describe(self, name: str, held: state.Held, before: writes.Snapshot | None) -> Suspect:
         tensor = held.tensor.detach()
+        if held.is_buffer and name not in self._totals:
+            owners = {id(owner): owner for owner in (held.owner, self.job.model, *self.job.helpers)}
+            self._totals[name] = uses.is_summed_total(name.rpartition(".")[2], owners.values())
         return Suspect(
             before.write_that_gave(tensor, self.progress.batch_sizes) if before else writes.describe("all", tensor),
             is_buffer=held.is_buffer,
@@ -108,7 +121,12 @@ class HeldTensors(Observer):
             combined=tensor.nbytes in self._combined_bytes and tensor.numel() > 1,
             steps_watched=self._watched[name],
             steps_read=len(self._read.get(name, ())),
+            in_loss=name in self._in_loss,
+            summed_total=self._totals.get(name, False),
         )
+
+    def locate(self, finding: Finding) -> Line | None:
+        return source.later_write(self.job.model, finding.subject) or source.creation(self.job.model, finding.subject)
 
     def hear(self, message: Message | Memo) -> Iterator[HeldState]:
         if isinstance(message, ListDigests):

@@ -8,7 +8,7 @@ from lightning_ddp_guard.core.text import first_few, plural
 FAMILY = "QueueGuard"
 
 
-class UngatheredQueue(Rule, family=FAMILY):
+class UngatheredQueue(Rule, family=FAMILY, folds=True):
     """A queue or memory bank takes each rank's own keys.
 
     An error where DDP's buffer broadcast then throws away all but rank 0's; a warning where the ranks'
@@ -17,8 +17,8 @@ class UngatheredQueue(Rule, family=FAMILY):
 
     A queue is found by how one step writes it: a batch's worth of rows or columns replaced, or all of them
     shifted along. Its name does not matter, nor whether it is persistent, made late or rebound each step.
-    A plain attribute that is written in place counts only if it is named like a queue, bank or memory.
-    `QueueGuard(queues=[globs])` names more.
+    A plain attribute that is written in place counts if the loss reads its earlier rows, or if it is named like
+    a queue, bank or memory. `QueueGuard(queues=[globs])` names more.
 
     Fix: enqueue `lightning_ddp_guard.gather(keys)`, and move the pointer by the gathered size. With lightly,
     pass `gather_distributed=True`.
@@ -33,6 +33,7 @@ class RankLocalState(Rule, family=FAMILY):
     such as a random projection, is never copied from rank 0 at all; it counts once two training steps have
     read it on every rank. The statistics of normalisation layers and quantisation observers, torchmetrics states,
     outputs cached on the module, memory-mapped tensors, and differences of a few units in the last place are left out.
+    So is a total that nothing overwrites, and that the code sums over the ranks wherever it reads it.
 
     Fix: update the buffer from `lightning_ddp_guard.gather(values)`, or all-reduce the update. Register a
     constant tensor with `register_buffer`, so that DDP copies rank 0's.
@@ -65,7 +66,7 @@ def ungathered_queue(name: str, keys: list[int], overwritten: bool, libraries: S
     )
 
 
-def drifting_buffers(names: list[str], world: int, overwritten: bool) -> Finding:
+def drifting_buffers(names: list[str], world: int, overwritten: bool, is_total: bool) -> Finding:
     rest = "overwritten by DDP's buffer broadcast at the next forward" if overwritten else "keeps its own value"
     return RankLocalState.finding(
         "warning",
@@ -73,7 +74,10 @@ def drifting_buffers(names: list[str], world: int, overwritten: bool) -> Finding
         f"A training step leaves {plural(len(names), 'buffer')} different on each rank: {first_few(names)}.",
         ranks=ranks.evidence(["kept, and saved in checkpoints", *[rest] * (world - 1)]),
         consequence=f"What is saved has seen 1 in {world} of the samples.",
-        fix="update it from lightning_ddp_guard.gather(values), or all-reduce the update",
+        fix="the broadcast spoils this total before it is summed: keep it in a torchmetrics.SumMetric, or pass"
+        " broadcast_buffers=False"
+        if is_total
+        else "update it from lightning_ddp_guard.gather(values), or all-reduce the update",
     )
 
 

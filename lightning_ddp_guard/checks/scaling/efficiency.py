@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.checks.scaling.judges.efficiency import EarlierNorms, GradientNorms
+from lightning_ddp_guard.checks.scaling.rates import PeakSoFar
 from lightning_ddp_guard.checks.scaling.reference import is_adaptive
 from lightning_ddp_guard.checks.scaling.rules import ScalingEfficiency
 from lightning_ddp_guard.core import events
@@ -24,6 +25,7 @@ class GradientNoise(Observer):
     rules = (ScalingEfficiency,)
     no_evidence = "too few samples: no step was measured"
     needs_replicas = True
+    concerns = "optimizers"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -33,12 +35,16 @@ class GradientNoise(Observer):
         self._measured: tuple[Tensor, Tensor, float] | None = None
         self._synced = 0  # backward passes since the last optimizer step
         self._stepped_at = self._window = 0
-        self._past = EarlierNorms()
+        self._past, self._peak = EarlierNorms(), 0.0
         self._backward_taps = self.batch_taps.nested()
+        self.listen(PeakSoFar, self._note_peak)
         self.listen(events.ModelWrapped, self._model_wrapped)
         self.listen(events.WatchedBatchStarts, self._watch)
         if not self.job.automatic_optimization:  # then a step's passes may lie in several batches
             self._count_passes(self.taps)
+
+    def _note_peak(self, peak: PeakSoFar) -> None:
+        self._peak = peak.rate
 
     def _model_wrapped(self, _: events.ModelWrapped) -> None:
         job, ignored = self.job, ddp.ignored_names(self.job.model)
@@ -120,7 +126,8 @@ class GradientNoise(Observer):
             (local, averaged, scale), self._measured, job = self._measured, None, self.job
             window = job.limits.accumulation if job.automatic_optimization else max(self._window, 1)
             batch, adaptive = (sum(self.progress.batch_sizes) or 1) * window, is_adaptive(job.optimizers[0])
-            yield GradientNorms(float(local) / scale**2, float(averaged) / scale**2, batch, adaptive, self._past)
+            norms = float(local) / scale**2, float(averaged) / scale**2
+            yield GradientNorms(*norms, batch, adaptive, self._past, self._peak)
 
     def hear(self, message: Message | Memo) -> None:
         if isinstance(message, EarlierNorms):

@@ -22,6 +22,7 @@ class Launch(Observer):
     rules = (WrongWorldSize,)
     stages = ALL_STAGES
     runs_alone = True
+    concerns = "loop"
 
     def observe(self, point: Point) -> Iterator[Processes]:
         if point is Point.SETUP and (trainer := self.job.trainer):

@@ -9,10 +9,13 @@ from lightning_ddp_guard.checks.scaling.judges.sizes import ScheduleLength, Sche
 from lightning_ddp_guard.checks.scaling.probing import probe
 from lightning_ddp_guard.checks.scaling.rules import ScheduleLengthMismatch, ShortAccumulationWindow
 from lightning_ddp_guard.core.events import BatchStarts, Point
+from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.job import Scheduled
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Record
 from lightning_ddp_guard.engine import lengths
 from lightning_ddp_guard.engine.observer import Context, Observer
+from lightning_ddp_guard.taps import source
 from lightning_ddp_guard.taps.schedulers import Curve
 
 BATCHES_TO_LEARN_THE_PACE = 4  # at which manual optimization steps its schedulers
@@ -54,6 +57,11 @@ class RunLengths(Observer):
             advanced = [now - first for now, first in zip(steps, self._first_steps)]
             found = self._schedules(advanced) if self.rank == 0 and not cut else []
             yield ScheduleLengths(found, limits.accumulation, job.resumed is not None, cut)
+
+    def locate(self, finding: Finding) -> Line | None:
+        if finding.rule == ShortAccumulationWindow.id:
+            return self.job.line_of("loop")
+        return source.within(self.job.line_of("optimizers"), lambda node: finding.subject in source.own_words(node))
 
     def _schedules(self, advanced: list[int]) -> list[ScheduleLength]:
         paced = (

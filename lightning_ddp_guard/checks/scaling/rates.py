@@ -33,10 +33,15 @@ class RatesScaled(Event):
     factors: Mapping[int, float]
 
 
+class PeakSoFar(Event):
+    rate: float  # of the first optimizer
+
+
 class LearningRates(Observer):
     rules = (UnscaledLr,)
     no_evidence = "the batch size or the peak rate could not be told"
     runs_alone = True
+    concerns = "optimizers"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -96,6 +101,8 @@ class LearningRates(Observer):
     def observe(self, point: Point) -> Iterator[Rates]:
         if point is Point.FIRST_BATCH:
             self._sizes = [self.progress.batch_sizes]
+        if self._peaks and self.rank == 0:
+            self.publish(PeakSoFar(max(next(iter(self._peaks.values())).values, default=0.0)))
         if self._settled or not self._peaks or point not in _POINTS or not (rates := self._measure(point)):
             return
         if self._awaits_repair:

@@ -23,8 +23,8 @@ class UnscaledLr(Rule, family=FAMILY, repairable=True):
     It is enough that one parameter group fits. Give a list of rates to judge
     each optimizer by its own; with one rate, an optimizer left at exactly that rate is a warning.
 
-    Without a reference it is a note with the numbers, or a warning when a resume changes the global batch
-    and not the rate.
+    Without a reference it is a warning when a resume changes the global batch and not the rate. Advice on the
+    rate then comes from `scaling-efficiency`, once it is measured.
 
     Fix: set the rate that the finding gives. The repair scales every group and its schedulers before the
     first step; a resumed rate that already fits is left alone.
@@ -54,10 +54,13 @@ class ShortAccumulationWindow(Rule, family=FAMILY, needs_trainer=True):
     """
 
 
-class ScalingEfficiency(Rule, family=FAMILY):
+class ScalingEfficiency(Rule, family=FAMILY, formerly=("unscaled-lr",)):
     """What the measured gradient noise says about this global batch.
 
-    A note. On audited steps, each rank's squared gradient norm and that of their average give the gradient
+    A note, when N ranks are measured to be worth at most three quarters of N, so that the usual scaling of the rate
+    does not hold. The figures are in the report's `scaling` field either way.
+
+    On audited steps, each rank's squared gradient norm and that of their average give the gradient
     noise scale (McCandlish et al. 2018) and the gain of N ranks over one (AdaScale, Johnson et al. 2020), with
     no extra backward pass. The gain, from 1 to N, is how many one-device steps a step is worth. Past the
     noise scale, a larger batch mostly costs epochs.
@@ -101,23 +104,7 @@ def unscaled_lr(
         f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
         f" {reference.batch_size:,}, {reference.law(adaptive)} scaling gives {advised:.4g}.",
         consequence=harm if peak < advised else "Steps are larger than the recipe's, and training may be unstable.",
-        fix=f"set the peak rate to {advised:.4g}"
-        + (
-            ", with a warm-up; the report's scaling-efficiency note measures how much of that pays"
-            if advised > 4 * rate
-            else ""
-        ),
-    )
-
-
-def no_reference(peak: float, batch: float, sum_text: str, world: int, adaptive: bool) -> Finding:
-    factor = world**0.5 if adaptive else world
-    return UnscaledLr.finding(
-        "info",
-        "optimizer 0",
-        f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). If that rate was tuned on one"
-        f" device, {'sqrt' if adaptive else 'linear'} scaling gives {peak * factor:.4g}.",
-        fix="to have it checked, add LRScalingGuard(reference_lr=..., reference_batch_size=...)",
+        fix=f"set the peak rate to {advised:.4g}" + (", and warm up to it" if advised > 4 * rate else ""),
     )
 
 
@@ -143,7 +130,8 @@ def schedule_length(name: str, length: int, steps: int, world: int) -> Finding:
         consequence="The run stops before the rate has come down."
         if long
         else "The schedule is over long before the run.",
-        fix=f"size it with self.trainer.estimated_stepping_batches ({steps:,})",
+        fix=f"give it {steps:,} steps: self.trainer.estimated_stepping_batches as it stands, which has counted the ranks"
+        " and the accumulation",
     )
 
 
@@ -189,8 +177,9 @@ def rate_scaled(subject: str, before: float, factor: float, batch: float) -> Fin
     )
 
 
-def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool) -> Finding:
-    gain = found.gain
+def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool, peak: float) -> Finding:
+    gain, factor = found.gain, found.gain ** (0.5 if adaptive else 1)
+    in_figures = f"; if {peak:.4g} is the peak rate of one device, that is {peak * factor:.4g}" if peak > 0 else ""
     lowest, scale, highest = (batch * value for value in found.noise_in_batches(world))
     noise = f"{scale:,.0f} samples ({lowest:,.0f} to {highest:,.0f})"
     if math.isinf(highest):
@@ -204,8 +193,7 @@ def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool) 
         f"A step on {world} ranks is worth {gain:.2f} one-device steps (95%: {found.gain_low:.2f} to"
         f" {found.gain_high:.2f}, from {found.samples} audited steps). The gradient noise scale is {noise}.",
         consequence=f"The global batch of {batch * world:,} {verdict}.",
-        fix=f"to match one device, use {gain ** (0.5 if adaptive else 1):.2f} times its rate and"
-        f" {world / gain:.2f} times its epochs",
+        fix=f"to match one device, run {world / gain:.2f} times its epochs at {factor:.2f} times its rate{in_figures}",
     )
 
 

@@ -14,8 +14,8 @@ TRAINER_WORDS = Wording(
     sync_batchnorm="pass Trainer(sync_batchnorm=True)",
     find_unused="pass find_unused_parameters=True to the strategy",
     register_parameters="make them parameters of the LightningModule in __init__ or setup(), trained in training_step",
-    call_the_wrapper="take the step in training_step, or run the forward pass through the DDP wrapper,"
-    " self.trainer.strategy.model(...)",
+    call_the_wrapper="run the forward pass of that step through the DDP wrapper, self.trainer.strategy.model(...), and"
+    " not through the module itself",
     share_decision="decide together: run stop = self.trainer.strategy.reduce_boolean_decision(stop, all=False)",
     rescale_mean="call mean.rescale(optimizer, self.trainer.accumulate_grad_batches) in on_before_optimizer_step",
     step="training_step",

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, TypedDict, cast
+from typing import TypedDict, cast
 
 from lightning_ddp_guard.checks.divergence import rules
+from lightning_ddp_guard.checks.divergence.judges.routes import Origin, Route, explain
 from lightning_ddp_guard.checks.divergence.judges.tables import differ_by_rounding, differing, for_every_rank
 from lightning_ddp_guard.checks.divergence.rules import DivergedOptimizer, DivergedWeights, UnsyncedGradients
 from lightning_ddp_guard.core import ranks
@@ -17,7 +18,6 @@ from lightning_ddp_guard.core.record import Frozen, Memo, Question, Record
 MAX_VALUES = 4096  # that the size of the gap is read from
 MAX_EXPLAINED = 1000  # tensors whose causes are asked for
 KEPT_AUDITS = 24  # on each side of a divergence, for the report's picture
-Origin = Literal["reducer", "frozen", "foreign"]
 
 
 class EarlierAudits(Memo):
@@ -54,7 +54,7 @@ class ListCauses(Question):
 
 class Cause(Frozen):
     digest: int
-    gradient: int | None
+    gradients: Sequence[int]  # of the steps that were noted since the last audit
     origin: Origin
     trained: bool
     state: str | None
@@ -65,6 +65,7 @@ class Causes(Record):
     replica: Replica
     count: int
     tensors: Mapping[str, Cause] | None = None
+    routes: Mapping[str, Sequence[Route]] | None = None  # by tensor, one for each gradient
 
 
 class ShowValues(Question):
@@ -101,7 +102,7 @@ def judge_replicas(records: Sequence[Replica], settings: Settings) -> Outcomes:
 def judge_tables(records: Sequence[Tables], settings: Settings) -> Outcomes:
     replicas = [record.replica for record in records]
     past, weights = replicas[0].past, [replica.weights for replica in replicas]
-    if not past.settings_told and (finding := _settings_differ(records, weights_agree=ranks.agree(weights))):
+    if not past.settings_told and (finding := _settings_differ(records, ranks.agree(weights), settings)):
         past = replace(past, settings_told=True)
         yield from (finding, past)
     asked = ranks.one_of_each(weights)
@@ -112,14 +113,14 @@ def judge_tables(records: Sequence[Tables], settings: Settings) -> Outcomes:
         yield from _conclude(replicas, past, diverged=past.weights_told and len(asked) > 1)
 
 
-def _settings_differ(records: Sequence[Tables], weights_agree: bool) -> Finding | None:
+def _settings_differ(records: Sequence[Tables], weights_agree: bool, settings: Settings) -> Finding | None:
     digests = [record.replica.settings for record in records]
     tables = {rank: records[rank].settings or {} for rank in ranks.one_of_each(digests)}
     shown = {name: [str(table[name]) for table in tables.values()] for name in differing(tables)}
     names = [name for name in shown if not (weights_agree and differ_by_rounding(shown[name]))]
-    return (
-        rules.diverged_optimizer(names, for_every_rank(dict(zip(tables, shown[names[0]])), digests)) if names else None
-    )
+    if not (names := [name for name in names if settings.considers(DivergedOptimizer, name)] or names):
+        return None
+    return rules.diverged_optimizer(names, for_every_rank(dict(zip(tables, shown[names[0]])), digests), settings.words)
 
 
 @judges(Causes)
@@ -130,18 +131,27 @@ def judge_causes(records: Sequence[Causes], settings: Settings) -> Outcomes:
     names = list(majority)
     states = {rank: {name: cause.state for name, cause in table.items()} for rank, table in tables.items()}
     if unsynced := [name for name in names if _stepped_alone([table[name] for table in tables.values()])]:
-        yield rules.unsynced_gradients(unsynced, majority[unsynced[0]].origin, weights)
+        unsynced = [name for name in unsynced if settings.considers(UnsyncedGradients, name)] or unsynced
+        causes, routes = [table[unsynced[0]] for table in tables.values()], records[first].routes or {}
+        steps = zip(routes.get(unsynced[0], ()), *(cause.gradients for cause in causes))
+        route = next((route for route, *gradients in steps if not ranks.agree(gradients)), Route())
+        # Such a step showed as optimizer state that differs, and that id still silences it.
+        is_stray = route.backward == "unseen" and not route.manual and causes[0].origin == "reducer"
+        if not is_stray or settings.considers(DivergedOptimizer, f"the state of {unsynced[0]}"):
+            yield rules.unsynced_gradients(unsynced, weights, *explain(causes[0].origin, route, settings.words))
     elif not past.settings_told and (apart := differing(states)):
         values = {rank: f"state with digest {str(table[apart[0]])[:8]}" for rank, table in states.items()}
-        yield rules.diverged_optimizer([f"the state of {name}" for name in apart], for_every_rank(values, weights))
+        yield rules.diverged_optimizer(
+            [f"the state of {name}" for name in apart], for_every_rank(values, weights), settings.words
+        )
     other = next(rank for rank, table in tables.items() if table[names[0]].digest != majority[names[0]].digest)
     size = min(tables[rank][names[0]].size for rank in (first, other))
     yield ShowValues([first, other], names[:3], records[0].count, size, 0, size)
 
 
 def _stepped_alone(causes: Sequence[Cause]) -> bool:
-    gradients = [cause.gradient for cause in causes]
-    if None not in gradients:
+    gradients = [cause.gradients for cause in causes]
+    if all(gradients) and ranks.agree(map(len, gradients)):  # else some rank took a step more, which is the cause
         return not ranks.agree(gradients)
     return all(cause.trained and cause.origin != "reducer" for cause in causes)
 

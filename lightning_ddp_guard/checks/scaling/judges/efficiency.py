@@ -10,6 +10,7 @@ from lightning_ddp_guard.core.judge import Outcomes, Section, Settings, Undecide
 from lightning_ddp_guard.core.record import Memo, Record
 
 KEPT_STEPS = 32
+MATTERS_BELOW = 0.75  # of the gain that N ranks have at best
 
 
 class EarlierNorms(Memo):
@@ -24,6 +25,7 @@ class GradientNorms(Record):
     batch: int  # of this rank, in one optimizer step
     adaptive: bool
     past: EarlierNorms = EarlierNorms()
+    peak_rate: float = 0.0  # from rank 0
 
 
 @judges(GradientNorms, ScalingEfficiency)
@@ -39,4 +41,5 @@ def judge_norms(records: Sequence[GradientNorms], settings: Settings) -> Outcome
     scale = found.noise_in_batches(world)[1] * first.batch
     section = asdict(found) | {"noise_scale": scale if math.isfinite(scale) else None}
     yield Section("scaling", lambda _: section)
-    yield rules.scaling_efficiency(found, world, first.batch, first.adaptive)
+    if found.gain_high <= MATTERS_BELOW * world:
+        yield rules.scaling_efficiency(found, world, first.batch, first.adaptive, first.peak_rate)

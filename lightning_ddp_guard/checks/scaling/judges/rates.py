@@ -8,7 +8,7 @@ from lightning_ddp_guard.checks.scaling import rules
 from lightning_ddp_guard.checks.scaling.reference import TOLERANCE, Reference
 from lightning_ddp_guard.checks.scaling.rules import UnscaledLr
 from lightning_ddp_guard.core.finding import Severity
-from lightning_ddp_guard.core.judge import Declined, Outcome, Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.judge import Declined, Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Frozen, Message, Record
 from lightning_ddp_guard.core.text import plural
 
@@ -94,7 +94,9 @@ class _Comparison:
 def judge_rates(records: Sequence[Rates], settings: Settings) -> Outcomes:
     first, (batch, how) = records[0], _global_batch(records)
     if (reference := settings.own(Reference)) is None:
-        yield Undecided(UnscaledLr) if first.before_first_step else _without_reference(first, len(records), batch, how)
+        yield from (
+            [Undecided(UnscaledLr)] if first.before_first_step else _without_reference(first, len(records), batch)
+        )
         yield GlobalBatch(batch, settled=not first.before_first_step)
         return
     found = _Comparison(records, reference, settings)
@@ -112,14 +114,15 @@ def judge_rates(records: Sequence[Rates], settings: Settings) -> Outcomes:
     yield GlobalBatch(batch, settled=sure if found.wrong else all(peak.final for peak in first.peaks))
 
 
-def _without_reference(first: Rates, world: int, batch: float, how: str) -> Outcome:
+def _without_reference(first: Rates, world: int, batch: float) -> Outcomes:
     if world == 1:
-        return Undecided(UnscaledLr, "there is one process, and no reference")
-    peak, adaptive = max(first.peaks[0].rates), first.peaks[0].adaptive
-    batch_before, peak_before = first.resumed_at or (batch, peak)
-    if math.isclose(peak, peak_before, rel_tol=TOLERANCE) and abs(math.log(batch / batch_before)) > 3 * TOLERANCE:
-        return rules.resumed_with_other_batch(peak, batch_before, batch, adaptive)
-    return rules.no_reference(peak, batch, how, world, adaptive)
+        yield Undecided(UnscaledLr, "there is one process, and no reference")
+    elif first.resumed_at is None:
+        yield Undecided(UnscaledLr, "it needs a reference: LRScalingGuard(reference_lr=..., reference_batch_size=...)")
+    else:
+        peak, (batch_before, peak_before) = max(first.peaks[0].rates), first.resumed_at
+        if math.isclose(peak, peak_before, rel_tol=TOLERANCE) and abs(math.log(batch / batch_before)) > 3 * TOLERANCE:
+            yield rules.resumed_with_other_batch(peak, batch_before, batch, first.peaks[0].adaptive)
 
 
 @judges(RatesToMend)
