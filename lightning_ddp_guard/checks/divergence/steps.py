@@ -27,7 +27,7 @@ class Steps:
         self._passes_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # as of its latest step
         self._strays = 0
         self._noted: dict[str, list[tuple[int, Backward, Line | None]]] = defaultdict(list)
-        self._audited = self._noted.copy()
+        self._audited = dict(self._noted)
         observer.listen(BackwardStarts, self._backward_starts)
         observer.listen(WatchedBatchStarts, self._watch)
         # After the step, because until then the user may still average gradients by hand.

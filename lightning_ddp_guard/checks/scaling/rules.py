@@ -130,8 +130,8 @@ def schedule_length(name: str, length: int, steps: int, world: int) -> Finding:
         consequence="The run stops before the rate has come down."
         if long
         else "The schedule is over long before the run.",
-        fix=f"give it {steps:,} steps: self.trainer.estimated_stepping_batches as it stands, which has counted the ranks"
-        " and the accumulation",
+        fix=f"give it {steps:,} steps: self.trainer.estimated_stepping_batches as it stands, which has counted the"
+        " ranks and the accumulation",
     )
 
 
