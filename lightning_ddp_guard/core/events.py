@@ -23,7 +23,8 @@ class Point(str, Enum):
     DATA_READY = "data-ready"  # the training loaders are new
     FIRST_BATCH = "first-batch"  # before its step
     BATCH = "batch"  # an audited batch, after all its hooks
-    EVALUATION_END = "evaluation-end"
+    FIRST_PREDICTIONS = "first-predictions"  # early, since ranks may finish far apart
+    EVALUATION_END = "evaluation-end"  # of a prediction too
     CHECKPOINT = "checkpoint"
     EPOCH_END = "epoch-end"
     FIT_END = "fit-end"
@@ -95,6 +96,14 @@ class EvaluationBatchStarts(Event):
     number: int  # from 1, over all loaders
 
 
+class EvaluationStepEnds(Event):
+    outputs: object
+
+
+class EvaluationHooksStart(Event):
+    """Before the user's hooks at the end of an evaluation."""
+
+
 class StateIsSaved(Event):
     state: SavedState  # observers add to it
 
@@ -137,6 +146,19 @@ class StopRequested(OnRequest):
 
 class EvaluationLoadersReady(OnRequest):
     """Before their iterators are made."""
+
+
+class EvaluationBatchDelivered(OnRequest):
+    """As `BatchDelivered`, in an evaluation or a prediction."""
+
+    batch: object
+    loader: int
+
+
+class GatherCalled(OnRequest):
+    """From inside the framework's own gather, which takes nested collections."""
+
+    data: object
 
 
 class EvaluationBatchesEnded(OnRequest):

@@ -27,6 +27,7 @@ class SavedState(TypedDict, total=False):
 
     format: int
     epoch_orders: list[dict[str, str]]  # for each training loader of rank 0: the digest of some epochs' starts
+    first_batches: list[dict[str, str]]  # the same of the first batch alone, for the first and the latest epoch
     global_batch: float
     peak_rates: list[list[float]]  # by optimizer and group
 
@@ -57,6 +58,8 @@ class TrainerFacts(Frozen):
     validates_at_epoch_end: bool
     converts_batchnorm: bool  # with torch's own conversion
     stops: bool  # it was asked to, and may
+    returns_predictions: bool  # and no callback writes them
+    resumes_at_batch: int  # until the first batch of a resumed fit: how many of its epoch are done
 
 
 class Job(Protocol):
@@ -139,4 +142,10 @@ class Controls(Protocol):
 
     def end_epoch_after_this_batch(self) -> None: ...
     def restart_training_iterator(self) -> None: ...
+    def peek_training_batch(self) -> object:
+        """The next one, which is still delivered."""
+
+    def skip_training_batches(self, count: int) -> None:
+        """Load and drop them, before the epoch's first batch."""
+
     def cancel_batchnorm_conversion(self) -> Undo: ...

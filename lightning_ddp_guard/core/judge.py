@@ -31,7 +31,8 @@ class Settings(Frozen):
         return not self.options.ignores(rule.id, subject)
 
     def repairs(self, rule: type[Rule], subject: str | None = None) -> bool:
-        return rule.id in self.options.fix and not self.options.ignores(rule.id, subject)
+        asked = rule.repairable and any(name in self.options.fix for name in (rule.id, *rule.formerly))
+        return asked and not self.options.ignores(rule.id, subject)
 
 
 class Undecided(Frozen):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen
 
 if TYPE_CHECKING:
@@ -56,6 +57,9 @@ class Logs(Protocol):
 
     def keys(self) -> Sequence[Logged]:
         """Of the training epoch or the evaluation that is running."""
+
+    def line_of(self, name: str) -> Line | None:
+        """Where a key, or a value of that name, was first logged."""
 
     def monitors(self) -> Sequence[Monitor]: ...
     def shown(self) -> Mapping[str, Tensor]:

@@ -56,6 +56,7 @@ class Progress:
     evaluation_audited: bool = True
     watching: bool = False  # this batch is audited, or leads up to an audit
     batch_sizes: Sequence[int] = ()  # one for each training loader, as of the latest watched batch
+    collective_lines: set[Line] = field(default_factory=set)  # that have issued one in this stage
 
     def move(self, place: str, batch: int | None = None) -> None:
         self.tick += 1

@@ -19,6 +19,7 @@ from lightning_ddp_guard.report.live import LiveReport
 from lightning_ddp_guard.taps import ddp
 
 STATE_FORMAT = 1
+FIRST_PREDICTIONS = 8  # batches
 _BATCH_FETCHED, _BATCH_STARTS = events.BatchFetched(), events.BatchStarts()
 
 
@@ -149,7 +150,17 @@ class Loop:
     def evaluation_batch_starts(self, place: str, index: int) -> None:
         self._evaluation_batches += 1
         self.move(place, index)
+        if self._job.stage == "predict" and self._evaluation_batches == FIRST_PREDICTIONS + 1:
+            self._auditor.audit(Point.FIRST_PREDICTIONS)
         self._bus.publish(events.EvaluationBatchStarts(self._evaluation_batches))
+
+    def evaluation_step_ends(self, outputs: object) -> None:
+        if self._bus.is_heard(events.EvaluationStepEnds):
+            self._bus.publish(events.EvaluationStepEnds(outputs))
+
+    def evaluation_hooks_start(self) -> None:
+        self.move("the end of evaluation")
+        self._bus.publish(events.EvaluationHooksStart())
 
     def evaluation_ended(self) -> None:
         if self._job.stage != "fit":  # its only audit, and a slow rank's record would come after rank 0 has left
@@ -160,6 +171,12 @@ class Loop:
 
     def prediction_starts(self) -> None:
         self._peers.expect_the_end()  # ranks predict on their own, and finish when they do
+        self.evaluation_starts()
+
+    def prediction_ended(self) -> None:
+        if self._evaluation_batches <= FIRST_PREDICTIONS:
+            self._auditor.audit(Point.FIRST_PREDICTIONS)
+        self._auditor.audit(Point.EVALUATION_END)
 
     def checkpoint_due(self) -> None:
         # No hook has run since the last audit where one callback saves twice, or two save.

@@ -72,7 +72,7 @@ class Peers:
         self._connection = StoreConnection(process_group.default_store())
         self._channel = Channel(self._connection, "", self._rank, self._world_size)
         self._heartbeat = Heartbeat(self._connection, job, progress, hang_timeout)
-        self._heartbeat.collectives.attach(taps)
+        self._heartbeat.collectives.attach(taps, self._progress.collective_lines)
         self._watchdog = Watchdog(self._heartbeat, self._channel, report, kill)
         self._patience = Patience(self._timeout)
         self._held: Counter[str] = Counter()  # rounds of each point since the latest batch began

@@ -12,6 +12,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.status import IssuedCollective, PendingCollective
 from lightning_ddp_guard.taps import stack
 from lightning_ddp_guard.taps.collectives import POINT_TO_POINT, Collective, tap_collectives
@@ -30,19 +31,22 @@ class CollectiveLog:
         self._first: dict[str, int] = {}  # collectives up to this number came before the tap
         self._countable: dict[str, bool] = {}  # not after a send, which some backends count on the two ranks alone
 
-    def attach(self, taps: Taps) -> None:
-        self._first = self.enqueued()
+    def attach(self, taps: Taps, lines: set[Line]) -> None:
+        """The user's lines that issue one are added to `lines`."""
+        self._first, self._lines = self.enqueued(), lines
         tap_collectives(taps, self._note, issued=True)
 
     def _note(self, call: Collective) -> None:
         """Lightning issues one for every batch, so this is kept short."""
         group = _groups().get(call.group, "")
+        if line := stack.calling_line():
+            self._lines.add(line)
         if call.operation == POINT_TO_POINT:
             self._countable[group] = False
         elif group and (number := self._count(call.group, group)):
             given = call.given if call.operation in _SAME_SIZE_EVERYWHERE else None
             shapes = "" if given is None else _shapes(given.numel(), given.dtype)
-            self._issued[group].append(IssuedCollective(number, call.operation, shapes, stack.calling_line()))
+            self._issued[group].append(IssuedCollective(number, call.operation, shapes, line))
 
     def _count(self, group: dist.ProcessGroup, name: str) -> int | None:
         try:

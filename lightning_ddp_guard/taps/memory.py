@@ -56,3 +56,8 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.cuda.OutOfMemoryError)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Inside `vmap` or `torch.func.grad`, from which it must not escape."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)

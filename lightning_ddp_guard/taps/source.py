@@ -39,7 +39,7 @@ class Function(NamedTuple):
         return [node for node in self.nodes() if isinstance(node, ast.Call) and name_of(node.func) in names]
 
 
-@functools.lru_cache(16)
+@functools.lru_cache(64)
 def _parsed(file: str) -> ast.Module | None:
     try:
         return ast.parse(text) if (text := "".join(linecache.getlines(file))) else None
@@ -47,15 +47,20 @@ def _parsed(file: str) -> ast.Module | None:
         return None
 
 
+def module_at(line: Line | None) -> Function | None:
+    return Function(line.file, module) if line and (module := _parsed(line.file)) else None
+
+
+@functools.lru_cache(1024)
 def function_at(line: Line | None) -> Function | None:
     """The innermost function around a line, or else its module."""
-    if line is None or (module := _parsed(line.file)) is None:
+    if line is None or (module := module_at(line)) is None:
         return None
-    around = [node for node in ast.walk(module) if isinstance(node, _DEFINITIONS) and _spans(node, line.number)]
-    return Function(line.file, max(around, key=lambda node: node.lineno) if around else module)
+    around = [node for node in ast.walk(module.tree) if isinstance(node, _DEFINITIONS) and spans(node, line.number)]
+    return Function(line.file, max(around, key=lambda node: node.lineno)) if around else module
 
 
-def _spans(node: ast.stmt | ast.expr, number: int) -> bool:
+def spans(node: ast.stmt | ast.expr, number: int) -> bool:
     first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
     return first <= number <= (node.end_lineno or first)
 
@@ -63,7 +68,7 @@ def _spans(node: ast.stmt | ast.expr, number: int) -> bool:
 def call_at(line: Line | None) -> ast.Call | None:
     """The call of the line's callee that the line is part of."""
     function = function_at(line)
-    return next((c for c in function.calls(line.callee) if _spans(c, line.number)), None) if line and function else None
+    return next((c for c in function.calls(line.callee) if spans(c, line.number)), None) if line and function else None
 
 
 def methods(owner: object, *names: str) -> Iterator[Function]:

@@ -13,10 +13,10 @@ from lightning_ddp_guard.checks.metrics.judges.evaluation import Scored
 from lightning_ddp_guard.checks.metrics.judges.keys import KeyNames
 from lightning_ddp_guard.checks.metrics.judges.values import EpochValue, LoggedValues
 from lightning_ddp_guard.checks.queues.judges import HeldState, Suspect, Write
-from lightning_ddp_guard.checks.sampling.judges.layout import Shape
 from lightning_ddp_guard.checks.sampling.judges.order import EpochOrder, Repeat
 from lightning_ddp_guard.checks.sampling.judges.samples import Samples
 from lightning_ddp_guard.checks.sampling.judges.splits import FoundInTraining
+from lightning_ddp_guard.checks.sampling.shape import Shape
 from lightning_ddp_guard.checks.scaling.judges.rates import Peak, Rates
 from lightning_ddp_guard.checks.scaling.judges.sizes import Processes, ScheduleLength, ScheduleLengths
 from lightning_ddp_guard.checks.scaling.reference import Reference

@@ -1,5 +1,6 @@
 """What goes into an evaluation: how many samples, and what state its metrics start with."""
 
+import ast
 from collections.abc import Iterable, Iterator
 
 from torch import nn
@@ -9,9 +10,11 @@ from torchmetrics import Metric
 from lightning_ddp_guard.checks.metrics.judges.evaluation import CarriedUpdates, Scored
 from lightning_ddp_guard.checks.metrics.rules import PaddedEvaluation, UnresetMetric
 from lightning_ddp_guard.core.events import EvaluationBatchStarts, EvaluationLoadersReady, EvaluationStarts, Point
+from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.job import Job
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Context, Observer
-from lightning_ddp_guard.taps import loaders, metric_objects
+from lightning_ddp_guard.taps import loaders, metric_objects, source
 from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
 
 _TRACKERS = ("MaxMetric", "MinMetric", "MinMaxMetric")
@@ -30,6 +33,7 @@ class UnpaddedEvaluation(Observer):
     no_evidence = "no whole evaluation of a map-style dataset ran"
     stages = STAGES_WITH_METRICS
     needs_own_data = True
+    concerns = "evaluation loaders"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -102,16 +106,33 @@ class ResetMetrics(Observer):
             return
         if self._batches == 1:
             # With one batch, an update from the epoch-end hook cannot be told from the step's; trackers are left out.
-            self._carried = {n: c for n, c in self._carried.items() if type(self._metrics[n]).__name__ not in _TRACKERS}
+            self._carried = {n: c for n, c in self._carried.items() if not _is_stock(self._metrics[n], _TRACKERS)}
             self._keep_those_updated_since()
         yield CarriedUpdates({n: c for n, c in self._carried.items() if metric_objects.was_computed(self._metrics[n])})
+
+    def locate(self, finding: Finding) -> Line | None:
+        """Where it is computed, which is where the reset belongs."""
+        attribute = finding.subject.partition(".")[0]
+
+        def computes(node: ast.AST) -> bool:
+            return (
+                isinstance(node, ast.Call) and "compute" in source.own_words(node) and attribute in source.path_of(node)
+            )
+
+        return source.first(source.methods(self.job.model), computes) or source.creation(
+            self.job.model, finding.subject
+        )
+
+
+def _is_stock(module: nn.Module, kinds: tuple[str, ...]) -> bool:
+    return any(cls.__module__.startswith("torchmetrics.") and cls.__name__ in kinds for cls in type(module).__mro__)
 
 
 def _outermost_metrics(model: nn.Module) -> Iterator[tuple[str, Metric]]:
     """A wrapper such as `Running` or `MetricTracker` keeps its inner objects' state on purpose."""
     inside = "\0"
     for name, module in model.named_modules():
-        keeps = type(module).__name__.startswith(("Running", "MetricTracker"))
+        keeps = _is_stock(module, ("Running", "MetricTracker"))
         if not name.startswith(inside) and (keeps or isinstance(module, Metric)):
             inside = f"{name}."
             if isinstance(module, Metric) and not keeps:

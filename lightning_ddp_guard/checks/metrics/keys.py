@@ -91,7 +91,8 @@ class SameLogKeys(Observer):
 
     def hear(self, message: Message | Memo) -> Iterator[KeyNames]:
         if isinstance(message, ShowKeys):
-            yield KeyNames(self._pending, self._final or message.reduced, message.reduced)
+            lines = list(map(trainer.logs.line_of, self._pending)) if (trainer := self.job.trainer) else []
+            yield KeyNames(self._pending, self._final or message.reduced, message.reduced, lines)
         elif isinstance(message, KeysCleared):
             self._cleared = set(self._pending[: message.count])
             self._all_final, self._answered = message.all_final, True

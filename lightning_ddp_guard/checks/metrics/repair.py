@@ -24,7 +24,7 @@ class MetricRepair(Repair):
         return "" if self.job.trainer else "it needs a Lightning Trainer"
 
     def apply(self) -> None:
-        self._values = EpochValues(self, lambda: True)
+        self._values = EpochValues(self, lambda _: True)
         self._settled: dict[str, object] = {}  # the value that each key was last left with
         self._exact = False
         self.listen(EvaluationIsExact, self._note_exactness)

@@ -9,6 +9,8 @@ from lightning_ddp_guard.checks.metrics.judges.values import LoggedValues, Monit
 from lightning_ddp_guard.checks.metrics.rules import BiasedMetricMean, UnsyncedMetric, UnsyncedMonitor
 from lightning_ddp_guard.checks.metrics.sums import EpochValues, scalar, source_of
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.logs import Monitor
 from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Context, Observer
 
@@ -26,7 +28,7 @@ class SyncedValues(Observer):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._values = EpochValues(self, lambda: self.in_audited_pass)
+        self._values = EpochValues(self, lambda _: self.in_audited_pass)
         self._sources: dict[str, Source] = {}
         self._evaluated: set[str] = set()
 
@@ -35,6 +37,9 @@ class SyncedValues(Observer):
             items = self._values.items()[:MAX_KEYS] if point in _ENDS else []
             values = {item.epoch_name: self._values.read(item) for item in items}
             yield LoggedValues(values, self._monitored(point) | self._own_scheduler())
+
+    def locate(self, finding: Finding) -> Line | None:
+        return self._values.logs.line_of(finding.subject) or self.job.line_of("optimizers")
 
     def _monitored(self, point: Point) -> dict[str, Monitored]:
         logs = self._values.logs
@@ -70,4 +75,4 @@ class SyncedValues(Observer):
         """One that the user steps has no declared monitor, but remembers the best value that it was given."""
         stepped_by_hand = () if self.job.automatic_optimization else self.job.schedulers
         best = next((s.scheduler.best for s in stepped_by_hand if isinstance(s.scheduler, ReduceLROnPlateau)), math.inf)
-        return {OWN_SCHEDULER: Monitored("plateau", "step", float(best))} if math.isfinite(best) else {}
+        return {OWN_SCHEDULER: Monitored("plateau", "by hand", float(best))} if math.isfinite(best) else {}

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import cast
 
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, RandomSampler, Sampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler, SequentialSampler
 
 from lightning_ddp_guard.taps import loaders
 from lightning_ddp_guard.taps.loaders import Shard
@@ -124,14 +124,27 @@ def shard_samplers(loader: object, world_size: int) -> list[Shard]:
 
 
 def repeats_on_purpose(loader: object) -> bool:
-    """Repeated augmentation sends one sample to several ranks."""
+    """Repeated augmentation sends one sample to several ranks, so its sampler knows the rank."""
     names = ("num_repeats", "repetitions", "repeats")
-    counts = (attributes_of(link).get(name) for link in links(loader, datasets=False) for name in names)
+    sharding = (
+        held for held in map(attributes_of, links(loader, datasets=False)) if {"rank", "num_replicas"} & set(held)
+    )
+    counts = (held.get(name) for held in sharding for name in names)
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
 def draws_with_replacement(sampler: object) -> bool:
     return attributes_of(sampler).get("replacement") is True
+
+
+def always_starts_over(loader: object) -> bool:
+    """Whether torch's own code makes each pass, without replacement. It keeps no place within an epoch."""
+    if not (loaders.has_plain_iterator(loader) and loaders.is_indexed(loader)) or hasattr(loader, "load_state_dict"):
+        return False
+    sampler, batches = loaders.sampler_of(loader), loader.batch_sampler
+    inner = loaders.wrapped_sampler(sampler) or sampler
+    by_torch = getattr(type(inner), "__iter__", object).__module__.startswith("torch.utils.data")
+    return by_torch and not draws_with_replacement(inner) and (batches is None or type(batches) is BatchSampler)
 
 
 def shares_epoch(link: object) -> bool:

@@ -1,23 +1,28 @@
 """Watches what the training loaders deliver, and which random numbers are drawn on the way."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from lightning_ddp_guard.checks.sampling import chain
+from lightning_ddp_guard.checks.sampling import chain, places
 from lightning_ddp_guard.checks.sampling.chain import Counters
 from lightning_ddp_guard.checks.sampling.draws import DrawWatcher
 from lightning_ddp_guard.checks.sampling.judges.layout import SampledItems, ShowItems
 from lightning_ddp_guard.checks.sampling.judges.samples import LoaderPast
 from lightning_ddp_guard.checks.sampling.order import OrderTracker
+from lightning_ddp_guard.checks.sampling.resumes import Resumes
 from lightning_ddp_guard.checks.sampling.rules import (
     DroppedSamples,
     DuplicatedData,
     OverlappingShards,
     RepeatedEpochOrder,
+    ResumeReplaysData,
     SharedRandomness,
 )
 from lightning_ddp_guard.checks.sampling.tracker import Tracker
 from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message, Record
 from lightning_ddp_guard.engine.observer import Context, Observer
 from lightning_ddp_guard.taps import loaders
@@ -27,7 +32,7 @@ from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
 class Delivery(Observer):
     """An epoch is followed if it is audited, or comes right after one that is."""
 
-    rules = (RepeatedEpochOrder, DuplicatedData, OverlappingShards, DroppedSamples, SharedRandomness)
+    rules = (RepeatedEpochOrder, DuplicatedData, OverlappingShards, DroppedSamples, SharedRandomness, ResumeReplaysData)
     no_evidence = "too few epochs or batches were delivered, or their samples cannot be read"
     needs_own_data = True
 
@@ -39,6 +44,8 @@ class Delivery(Observer):
         self._counters: dict[int, Counters] = {}  # by loader, as of when it began to draw
         self._following, self._last_was_audited = True, False
         self._sent_at = 0
+        self._injected = False  # the framework has given a training loader its sampler
+        self._resumes = Resumes(self)
         self._draws = DrawWatcher(self)
         self.listen(events.LoaderPrepared, self._follow)
         self.listen(events.EpochStarts, self._epoch_starts)
@@ -47,6 +54,7 @@ class Delivery(Observer):
 
     def _follow(self, event: events.LoaderPrepared) -> None:
         if event.training:
+            self._injected |= loaders.sampler_of(event.given) is not loaders.sampler_of(event.prepared)
             self._indices.follow(event.prepared, self._draw)
             self._draws.follow(event.prepared)
 
@@ -70,6 +78,7 @@ class Delivery(Observer):
             return
         self._counters = {id(loader): self._counters[id(loader)] for loader in live if id(loader) in self._counters}
         self._trackers = [*self._trackers[: len(live)], *map(self._new_tracker, range(len(self._trackers), len(live)))]
+        self._resumes.epoch_starts(self._trackers)
         for tracker, loader in zip(self._trackers, live):
             tracker.begin_epoch(loader, self.job.epoch)
         self.listen(events.BatchDelivered, self._note_batch, self._epoch_taps)
@@ -96,6 +105,7 @@ class Delivery(Observer):
     def _save(self, event: events.StateIsSaved) -> None:
         if self._trackers:
             event.state["epoch_orders"] = [tracker.order.history for tracker in self._trackers]
+            event.state["first_batches"] = self._resumes.first_batches()
 
     def observe(self, point: Point) -> Iterator[Record]:
         count = self.progress.count
@@ -103,15 +113,28 @@ class Delivery(Observer):
             return
         draws = self._draws.record(after_batch=point is Point.BATCH)
         yield draws
+        if not self._sent_at:
+            yield from self._resumes.records()
         # Samples are sent ever more rarely within an epoch, at the same audits on every rank.
         due = point is Point.EPOCH_END or count >= 2 * self._sent_at
         for tracker in self._trackers:
             if not self._sent_at:
-                yield tracker.describe()
+                yield tracker.describe(own_sampler=not self._injected)
             if due and (samples := tracker.samples(draws.loader)):
                 yield samples
-            yield tracker.order.take_news()
+            news = tracker.order.take_news()
+            stands = self.rank == 0 and news.repeat is not None and news.repeat.shuffler_takes_epoch
+            yield replace(news, set_at=places.of_set_epoch(self.job)) if stands else news
         self._sent_at = count if due and (point is Point.BATCH or not self._sent_at) else self._sent_at
+
+    def locate(self, finding: Finding) -> Line | None:
+        if finding.rule == ResumeReplaysData.id:
+            return self.job.line_of("loop")
+        if finding.subject == self.job.words.step:
+            return places.of_draws(self.job, finding.subject) or self.job.line_of("step")
+        if finding.rule == SharedRandomness.id:
+            return self.job.line_of("training loaders")
+        return places.of_order(self.job, finding.subject, by_shuffler=finding.rule == RepeatedEpochOrder.id)
 
     def hear(self, message: Message | Memo) -> Iterator[Record]:
         for tracker in self._trackers:

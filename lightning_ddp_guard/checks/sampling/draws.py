@@ -45,4 +45,6 @@ class DrawWatcher:
         if after_batch:
             self._after_audit = self._progress.count, randomness.digests(self._device)
             self._in_step = randomness.drawn_from(self._at_batch_start, self._after_audit[1])
-        return Draws(self._in_step, self._in_workers.drawn() if self._in_workers else self._in_loader)
+        return Draws(
+            self._in_step, self._in_workers.drawn() if self._in_workers else self._in_loader, bool(self._in_workers)
+        )

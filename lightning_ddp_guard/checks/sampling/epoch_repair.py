@@ -92,7 +92,7 @@ class EpochRepair(Repair):
         if changed := [link for link in told if chain.shuffles(link)] or stale or late:
             names = first_few(list(dict.fromkeys(type(link).__name__ for link in changed)))
             message = f"Each epoch now reaches {names} before its order is drawn, in workers and after a resume too."
-            fix = "call set_epoch(self.current_epoch) on it in on_train_epoch_start"
+            fix = self.settings.words.set_epoch.format(names)
             self.announce(RepeatedEpochOrder.repair(name, message, fix=fix))
         return first and bool(late or told)
 

@@ -7,10 +7,12 @@ from typing import cast
 
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 
-from lightning_ddp_guard.checks.sampling import chain
+from lightning_ddp_guard.checks.sampling import chain, places
 from lightning_ddp_guard.checks.sampling.judges.layout import Override, PreparedLoaders
 from lightning_ddp_guard.checks.sampling.rules import OverriddenSampler
 from lightning_ddp_guard.core.events import LoaderPrepared, Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Context, Observer
 from lightning_ddp_guard.taps import loaders
 from lightning_ddp_guard.taps.forked import ask_a_copy
@@ -50,6 +52,9 @@ class KeptSampler(Observer):
             overrides, self._overrides, self._counts = self._overrides, None, Counter()
             yield from [] if overrides is None else [PreparedLoaders(overrides)]
 
+    def locate(self, finding: Finding) -> Line | None:
+        return places.of_loader(self.job, finding.subject, "batch_sampler", "sampler")
+
     def _compare(self, loader: str, given: Loader, prepared: object, training: bool) -> Iterator[Override]:
         before, after = loaders.declared_batch_size(given), loaders.declared_batch_size(prepared)
         sampler, injected = loaders.sampler_of(given), loaders.sampler_of(prepared)
@@ -57,10 +62,11 @@ class KeptSampler(Observer):
         if before and after and before != after:
             detail = f"the batch size fell from {before} to {after}"
             yield Override(loader, "batch", type(given.batch_sampler).__name__, detail)
-        elif (
-            injected is sampler or not loaders.is_stock_shard(injected) or loaders.wrapped_sampler(injected) is sampler
-        ):
+        elif injected is sampler or not loaders.is_stock_shard(injected):
             return
+        elif loaders.wrapped_sampler(injected) is sampler:
+            if injected.shuffle and not type(sampler).__iter__.__module__.startswith("torch."):  # type: ignore[attr-defined]
+                yield Override(loader, "wrapped", name, "the wrapper that shards it shuffles its indices")
         elif detail := self._other_samples(sampler, loaders.length_of(given.dataset) or 0):
             yield Override(loader, "samples", name, detail)
         elif _iterates_its_own_way(sampler):

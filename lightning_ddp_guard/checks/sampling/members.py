@@ -3,7 +3,8 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from numbers import Integral
 from typing import cast
 
 import numpy as np
@@ -15,9 +16,11 @@ from torch.utils.data import ConcatDataset, Dataset
 from lightning_ddp_guard.checks.sampling.chain import attributes_of
 from lightning_ddp_guard.core.record import Frozen
 from lightning_ddp_guard.taps import loaders, memory
+from lightning_ddp_guard.taps.patches import private
 
 MAX_SAMPLED = 8192  # two such samples of the same million items still share about 67
 VALUES_OF_A_ROW = 64
+MAX_FRAME_ROWS = 1 << 20
 _MAX_DEPTH = 6
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -34,6 +37,7 @@ class Members(Frozen):
     size: int
     by_content: bool  # else they are positions in a dataset of which only the class and the length are known
     named: bool  # file names, or a cut of a larger dataset: not data that each rank might make up
+    context: str = ""  # where two sets differ in this, equal ids need not be the same item
 
     @property
     def coverage(self) -> float:
@@ -57,16 +61,17 @@ class _Items(Frozen):
     ids_at: Callable[[Positions], Ids]
     by_content: bool = True
     named: bool = False
+    context: str = ""
 
     def take(self, indices: Column) -> "_Items":
         def ids_at(positions: Positions) -> Ids:
             return self.ids_at(np.array([indices[place] for place in positions.tolist()], np.int64) % self.size)
 
-        return _Items(len(indices), ids_at, self.by_content, named=True)
+        return _Items(len(indices), ids_at, self.by_content, True, self.context)
 
     @functools.cached_property
     def members(self) -> Members:
-        return Members(self.ids_at(_positions(self.size)), self.size, self.by_content, self.named)
+        return Members(self.ids_at(_positions(self.size)), self.size, self.by_content, self.named, self.context)
 
 
 def _positions(size: int) -> Positions:
@@ -113,17 +118,56 @@ def _items(dataset: object, depth: int) -> _Items | None:
     size, attributes = len(cast(Sized, dataset)), attributes_of(dataset)
     if not size or depth > _MAX_DEPTH:
         return None
+    if _is_frame(dataset):
+        return _by_column(dataset, size) or _by_position(dataset, size)
     if isinstance(dataset, ConcatDataset):
         return _joined(dataset.datasets, depth) or _by_position(dataset, size)
-    inner: list[object] = [value for value in attributes.values() if isinstance(value, Dataset)]
-    inner = inner or [attributes.get("dataset")]
-    picked = _as_column(attributes.get("indices"))
-    if inner[0] is not None and picked is not None and len(picked) == size:
-        base = _items(inner[0], depth + 1)
-        return base.take(picked) if base else None
-    if len(inner) == 1 and loaders.length_of(inner[0]) == size:
+    if (rows := getattr(attributes.get("_indices"), "table", None)) is not None:  # a cut of a Hugging Face dataset
+        return _by_position(dataset, len(cast(Sized, attributes["_data"]))).take(rows.column(0).to_numpy())
+    inner = _inner_datasets(attributes)
+    for whole, picked in _cuts(attributes, inner, size):
+        if base := _items(whole, depth + 1):
+            return base.take(picked)
+    lengths = set(map(loaders.length_of, inner))
+    if lengths == {size}:
         return _items(inner[0], depth + 1)
     return _by_column(dataset, size) or _by_position(dataset, size)
+
+
+def _inner_datasets(attributes: Mapping[str, object]) -> list[object]:
+    """Other libraries' datasets need not derive from torch's."""
+    inner: list[object] = [value for value in attributes.values() if isinstance(value, Dataset)]
+    alike = (value for name, value in attributes.items() if name == "dataset" or "_data" in attributes_of(value))
+    return inner or [value for value in alike if hasattr(type(value), "__len__") and not _is_frame(value)]
+
+
+def _cuts(attributes: Mapping[str, object], inner: Sequence[object], size: int) -> Iterator[tuple[object, Column]]:
+    """A dataset or a column that may be the whole, with the indices that pick this dataset from it."""
+    columns = {name: column for name, value in attributes.items() if (column := _as_column(value)) is not None}
+    wholes = [*inner, *(value for value in attributes.values() if _is_frame(value)), *columns.values()]
+    for name, picked in columns.items():
+        some = (
+            [picked[place] for place in _positions(size)[:: max(1, size // 64)][:64].tolist()]
+            if len(picked) == size
+            else []
+        )
+        if (
+            some
+            and all(map(_is_whole_number, some))
+            and (name == "indices" or len({int(cast(int, i)) for i in some}) == len(some))
+        ):
+            longer = (whole for whole in wholes if (loaders.length_of(whole) or 0) > max(size, *cast(list[int], some)))
+            yield from ((whole, picked) for whole in (*(inner[:1] if name == "indices" else ()), *longer))
+
+
+def _is_whole_number(value: object) -> bool:
+    return isinstance(value, Integral) or (
+        isinstance(value, Tensor) and not value.ndim and not value.is_floating_point()
+    )
+
+
+def _is_frame(value: object) -> bool:
+    return type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series")
 
 
 def _joined(datasets: Sequence[object], depth: int) -> _Items | None:
@@ -143,16 +187,39 @@ def _joined(datasets: Sequence[object], depth: int) -> _Items | None:
 
 
 def _by_position(dataset: object, size: int) -> _Items:
-    start = np.uint64(xxhash.xxh3_64_intdigest(f"{type(dataset).__name__} {size}".encode()))
-    return _Items(size, lambda positions: _scrambled(positions.astype(np.uint64) + start), by_content=False)
+    """By its length alone, since the copy for validation may be of another class."""
+    start = np.uint64(xxhash.xxh3_64_intdigest(str(size).encode()))
+    return _Items(
+        size, lambda places: _scrambled(places.astype(np.uint64) + start), False, context=type(dataset).__name__
+    )
+
+
+def _candidate_columns(dataset: object) -> Iterator[object]:
+    for value in (dataset, *attributes_of(dataset).values()):
+        if _is_frame(value):
+            yield from _frame_columns(value)
+        elif type(value) is dict or (type(value) is tuple and value is attributes_of(dataset).get("tensors")):
+            yield from itertools.islice(value.values() if isinstance(value, dict) else value, 16)
+        else:
+            yield value
+
+
+def _frame_columns(frame: object) -> Iterator[np.ndarray]:
+    """Its first columns, and then its first numbers as rows."""
+    table = private(frame, "to_frame")() if type(frame).__name__ == "Series" else frame
+    columns = [
+        column.to_numpy()
+        for _, column in itertools.islice(private(table, "items")(), 8)
+        if len(column) <= MAX_FRAME_ROWS
+    ]
+    yield from columns
+    yield from [np.stack(numbers, 1)] if len(numbers := [c for c in columns if c.dtype.kind in "biuf"]) > 1 else []
 
 
 def _by_column(dataset: object, size: int) -> _Items | None:
-    attributes = attributes_of(dataset)
-    tensors = attributes.get("tensors")
-    for value in (dataset, *(tensors if type(tensors) is tuple else ()), *attributes.values()):
+    for value in _candidate_columns(dataset):
         column = _as_column(value)
-        if column is not None and len(column) == size and (items := _column_items(column, attributes)):
+        if column is not None and len(column) == size and (items := _column_items(column, attributes_of(dataset))):
             ids = items.members.ids
             if len(np.unique(ids)) >= 0.5 * len(ids):  # labels tell no items apart
                 return items
@@ -164,12 +231,12 @@ def _column_items(column: Column, attributes: Mapping[str, object]) -> _Items | 
         return _Items(len(column), functools.partial(_row_ids, column)) if column.ndim > 1 else None
     first = _field(column[0])
     if isinstance(first, str | os.PathLike):
-        # A bare name means something only together with its folder.
-        roots = (
+        # A bare name means something only together with its folder, which other text may pick too.
+        texts = (
             [] if os.sep in str(first) else [str(v) for v in attributes.values() if isinstance(v, str | os.PathLike)]
         )
-        seed = xxhash.xxh3_64_intdigest(repr(roots).encode(errors="replace"))
-        return _Items(len(column), functools.partial(_item_ids, column, _name_bytes, seed), named=True)
+        seed = xxhash.xxh3_64_intdigest(repr([text for text in texts if os.sep in text]).encode(errors="replace"))
+        return _Items(len(column), functools.partial(_item_ids, column, _name_bytes, seed), True, True, repr(texts))
     if isinstance(first, Tensor | np.ndarray) and _as_column(first) is not None:
         return _Items(len(column), functools.partial(_item_ids, column, _array_bytes, 0))
     return None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch.utils.data import BatchSampler, DataLoader
@@ -14,13 +15,21 @@ from lightning_ddp_guard.taps.fingerprint import combine
 
 BATCHES = 8
 ITEMS = 256
+FIRST_ITEMS = 16
 KEPT_EPOCHS = 4  # the first ones and the latest ones, in a checkpoint
+
+
+def first_batch_digest(items: Sequence[int]) -> str:
+    """Empty for a batch that tells nothing. A checkpoint holds these, so they are part of its format."""
+    return combine(items[:FIRST_ITEMS]) if len(items) == 1 or len(set(items[:FIRST_ITEMS])) > 1 else ""
 
 
 class OrderTracker:
     def __init__(self, name: str, overfits: bool, saved: dict[str, str] | None) -> None:
         self._name, self._overfits, self._resumed = name, overfits, saved is not None
         self.history: dict[str, str] = dict(saved or {})  # the digest of each epoch's start
+        self.first_batch = ""  # the digest of this epoch's, or of the first since the resume
+        self.resumed_midway = False
         self.varies = False
         self.wants_more = False
         self.counters: Counters = {}  # as the sampler began to draw
@@ -31,9 +40,10 @@ class OrderTracker:
     def begin(self, loader: object, epoch: int) -> None:
         self._loader, self._epoch, self.wants_more = loader, epoch, True
         self._items: list[int] = []
-        self._batches, self._by_index = 0, False
+        self._batches, self._by_index, self.first_batch = 0, False, ""
 
     def add(self, items: list[int], by_index: bool) -> None:
+        self.first_batch = self.first_batch if self._batches else first_batch_digest(items)
         self._items += items
         self._batches, self._by_index = self._batches + 1, by_index
         if self._batches >= BATCHES or len(self._items) >= ITEMS:
@@ -49,6 +59,9 @@ class OrderTracker:
             return
         digest, last = combine(self._items), self._last
         self._last = self._epoch, digest, self.counters
+        if last is None and self.resumed_midway:  # this is no start of an epoch
+            self._last, self._resumed, self.resumed_midway = None, False, False
+            return
         if last is None and self._resumed and self._epoch and not self._overfits:
             self._news = replace(self._about_the_loader(), resume=self._resume(digest))
         elif last is not None and last[0] == self._epoch - 1:

@@ -1,11 +1,6 @@
-from collections.abc import Mapping, Sequence
-
-from lightning_ddp_guard.core import ranks
-from lightning_ddp_guard.core.finding import Finding, Severity
 from lightning_ddp_guard.core.rule import Rule
 
 FAMILY = "SamplerGuard"
-ONE_SEED = "call seed_everything with one seed on every rank, never seed + rank"
 
 
 class RepeatedEpochOrder(Rule, family=FAMILY, repairable=True):
@@ -29,11 +24,28 @@ class RepeatedEpochOrder(Rule, family=FAMILY, repairable=True):
     """
 
 
+class ResumeReplaysData(Rule, family=FAMILY, repairable=True, needs_trainer=True, formerly=("repeated-epoch-order",)):
+    """A resume in the middle of an epoch trains on its first batches again.
+
+    A warning. Lightning restores the count of batches and starts the loader anew, so the epoch's start comes twice
+    and its end never; a stream that is resumed often never gets past its start. torch's own samplers always do that.
+    Any other loader is judged by its first batch, against the one that the checkpoint's epoch began with. Loaders
+    that keep their place, and drawing with replacement, are fine.
+
+    Fix: resume from the end of an epoch, or use a loader with `state_dict` and `load_state_dict`.
+
+    The repair passes over the batches that are done: by index, without loading them, or for a stream by loading
+    and dropping them. It acts only where the loader draws the order that it had, so not after a change of seed,
+    batch size or number of ranks.
+    """
+
+
 class DuplicatedData(Rule, family=FAMILY):
     """Ranks, or loader workers, get the same samples.
 
     An error for ranks: N devices then do the work of one. It happens with an `IterableDataset` that ignores
-    the rank, and with `use_distributed_sampler=False` and no sampler. A warning for workers of one loader.
+    the rank, and with `use_distributed_sampler=False` and no sampler. A warning for workers of one loader,
+    and in `predict`. In validation and `test` it is a note, or a warning if a logged key is summed over the ranks.
 
     It samples the first 64 samples of the first three epochs, and compares them leaf by leaf, leaving out
     constant leaves. Most ranks must match on at least 8 different samples in the same places. Under random
@@ -61,13 +73,28 @@ class OverlappingShards(Rule, family=FAMILY, repairable=True):
     """
 
 
+class MismatchedDataset(Rule, family=FAMILY, formerly=("overlapping-shards",)):
+    """The ranks shard datasets of different lengths.
+
+    A warning; an error where that gives them different numbers of training batches, and a note if the repair of
+    `uneven-batches` evens those out. A `DistributedSampler` permutes by length, so one file fewer on one node gives
+    that rank another order altogether, and a quarter of the samples come twice while others never come. Ranks that
+    hold separate data are not meant; see `dropped-samples`.
+
+    Fix: build the same dataset on every rank. Wait for downloads and copies before listing files, or share a
+    manifest, and filter with nothing that belongs to one rank.
+    """
+
+
 class DroppedSamples(Rule, family=FAMILY, needs_trainer=True):
-    """Data that is already sharded is sharded again.
+    """Samples reach no rank: they are sharded twice, or an evaluation drops them.
 
     A warning when the user's sampler, or a dataset that was cut by rank, gives each rank its own share and
-    Lightning's injected sampler then keeps 1/N of that. Batch limits and `drop_last` are fine.
+    Lightning's injected sampler then keeps 1/N of that. Also when the `drop_last` of a loader or a sampler
+    leaves samples of a map-style dataset out of an evaluation. Batch limits, and `drop_last` in training, are fine.
 
-    Fix: pass `Trainer(use_distributed_sampler=False)`, or leave the sharding to Lightning.
+    Fix: pass `Trainer(use_distributed_sampler=False)`, or leave the sharding to Lightning. Evaluate with
+    `drop_last=False`.
     """
 
 
@@ -76,7 +103,8 @@ class OverriddenSampler(Rule, family=FAMILY, needs_trainer=True):
 
     A warning when it changes which samples come, or the batch size; a note when only their order. Lightning
     replaces any `RandomSampler` or `SequentialSampler`, subclasses too, always shuffles training data, and
-    drops a plain `BatchSampler` that was built in `train_dataloader()`, which leaves a batch size of 1.
+    drops a plain `BatchSampler` that was built in `train_dataloader()`, which leaves a batch size of 1. Any other
+    sampler is wrapped, and the wrapper shuffles what it yields, which undoes a curriculum or buckets by length.
 
     Fix: derive a custom sampler from `torch.utils.data.Sampler`, which is wrapped and not replaced. Pass
     `batch_size` and `sampler` to the loader in place of a plain `BatchSampler`.
@@ -88,7 +116,8 @@ class SplitLeak(Rule, family=FAMILY):
 
     An error when the ranks split the data differently, as an unseeded `random_split` does; a note when the
     two sets overlap in the same way on all ranks. Items are known by their file names, rows or indices, for
-    `Subset`, `ConcatDataset`, lists, tensors and datasets that hold such. It looks for 64 to 2,048 validation
+    `Subset`, `ConcatDataset`, lists, tensors, data frames, Hugging Face datasets, and datasets that hold or wrap
+    such, also where training and validation each build their own. It looks for 64 to 2,048 validation
     items among up to 8,192 training items, which shows a leak in sets of up to about a million. Memory-mapped
     data is not read. Where only indices are known, it is a warning.
 
@@ -101,7 +130,9 @@ class SharedRandomness(Rule, family=FAMILY, repairable=True, only_when_named=Tru
     """Ranks draw the same noise, dropout masks or augmentation.
 
     A note, when a step or a loader draws from a generator that is in the same state on all ranks. It matters
-    most for diffusion timesteps and GAN noise, where N ranks see one rank's worth of draws.
+    most for diffusion timesteps and GAN noise, where N ranks see one rank's worth of draws. A warning when
+    the ranks therefore generate the same output: in the first 2 steps of a validation, `test` or `predict`, or in
+    the hooks at its start or end. In a validation's hooks that is a note, unless the output is gathered.
 
     Fix: call `torch.manual_seed(seed + self.global_rank)` in `on_train_start`, and use
     `seed_everything(seed, workers=True)`. Never `seed_everything(seed + rank)`: that breaks the sharding.
@@ -110,150 +141,3 @@ class SharedRandomness(Rule, family=FAMILY, repairable=True, only_when_named=Tru
     a reproducible stream of its own, while samplers, `train_dataloader`, `val_dataloader`, and a stream's
     workers and first batch keep the shared one.
     """
-
-
-def repeated_order(
-    severity: Severity, loader: str, epoch: int, culprit: str, why: str, where: Sequence[int]
-) -> Finding:
-    fix = {
-        "stale": f"call set_epoch(self.current_epoch) on the {culprit} in on_train_epoch_start, or pass"
-        ' fix=["repeated-epoch-order"]',
-        "workers": f"persistent workers keep their old copy of the {culprit}: pass persistent_workers=False, or"
-        ' fix=["repeated-epoch-order"]',
-        "fixed": "nothing, if that is meant; otherwise shuffle with a seed that includes the epoch",
-    }.get(
-        why,
-        f"make the {culprit} shuffle with a seed that includes the epoch, and do not reseed it each epoch",
-    )
-    return RepeatedEpochOrder.finding(
-        severity,
-        loader,
-        f"Epoch {epoch} began with the same samples, in the same order, as epoch {epoch - 1}.",
-        ranks={ranks.label(where): f"repeated; the order comes from {culprit}"},
-        consequence="" if severity == "info" else "Every epoch has the same batches, and each rank the same shard.",
-        fix=fix,
-    )
-
-
-def replayed_on_resume(loader: str, epoch: int, replayed: int, culprit: str, workers: bool) -> Finding:
-    cause = "Lightning makes the first iterator, and its workers draw, before it sets the epoch."
-    return RepeatedEpochOrder.finding(
-        "warning",
-        loader,
-        f"After the resume, epoch {epoch} has the order of epoch {replayed}."
-        f" {cause if workers else f'The {culprit} was not told the epoch in time.'}",
-        consequence="A job that is resumed often trains on the same order, or the same start of it, again and again.",
-        fix='pass fix=["repeated-epoch-order"], or call set_epoch(self.trainer.current_epoch) on your own sampler'
-        " or dataset in train_dataloader()",
-    )
-
-
-def duplicated_across_ranks(loader: str, lines: Mapping[int, str], stream: bool) -> Finding:
-    return DuplicatedData.finding(
-        "error",
-        loader,
-        "The ranks are given the same samples.",
-        ranks=ranks.evidence(lines),
-        consequence="Their gradients are copies of each other: more devices add cost, and no data.",
-        fix="shard the stream by rank, as with itertools.islice(items, rank, None, world_size), or with"
-        " datasets.distributed.split_dataset_by_node for Hugging Face"
-        if stream
-        else "leave use_distributed_sampler on, or give the loader a DistributedSampler",
-    )
-
-
-def duplicated_across_workers(loader: str, workers: int, where: Sequence[int]) -> Finding:
-    return DuplicatedData.finding(
-        "warning",
-        loader,
-        f"Each of the loader's {workers} workers yields the same samples.",
-        ranks={ranks.label(where): f"every sample comes {workers} times"},
-        consequence=f"An epoch is {workers} times too long, and repeats itself.",
-        fix="shard the stream by torch.utils.data.get_worker_info() too: keep every num_workers-th item, from id on",
-    )
-
-
-def overlapping_shards(loader: str, cause: str, shared: int, sampled: int) -> Finding:
-    why, fix = {
-        "seeds": ("their samplers have different seeds", f'{ONE_SEED}, or pass fix=["overlapping-shards"]'),
-        "generators": (
-            "each draws its own permutation before taking its share",
-            'shuffle with a generator seeded by the epoch alone, or pass fix=["overlapping-shards"]',
-        ),
-        "listing": (
-            "their datasets hold the same items in different orders",
-            "sort the listing, and shuffle it only with a seed that all ranks share",
-        ),
-        "unknown": (
-            "they disagree on the order or on what an index means",
-            f"sort any listing, shuffle before sharding with a seed that all ranks share, and {ONE_SEED}",
-        ),
-    }[cause]
-    count = f" Of {sampled:,} samples that were noted, {shared:,} went to two ranks." if shared else ""
-    return OverlappingShards.finding(
-        "warning",
-        loader,
-        f"The ranks' shards overlap, because {why}.{count}",
-        consequence="In each epoch some samples come twice, and a quarter to a third never come.",
-        fix=fix,
-    )
-
-
-def dropped_samples(loader: str, what: str, offered: Sequence[int], kept: Sequence[int]) -> Finding:
-    return DroppedSamples.finding(
-        "warning",
-        loader,
-        f"Your {what} already gives each rank its own share, and Lightning's injected sampler shards that again.",
-        ranks=ranks.evidence([f"gets {k:,} of its {o:,} samples" for o, k in zip(offered, kept)]),
-        consequence=f"In each epoch, {1 - sum(kept) / sum(offered):.0%} of the samples reach no rank.",
-        fix="pass Trainer(use_distributed_sampler=False), or drop your own sharding",
-    )
-
-
-def overridden_sampler(loader: str, change: str, sampler: str, detail: str) -> Finding:
-    message, fix = {
-        "batch": (
-            f"Lightning rebuilt this loader without its {sampler}: {detail}.",
-            "pass batch_size and sampler to the DataLoader, in place of a plain BatchSampler",
-        ),
-        "samples": (
-            f"Lightning replaced this loader's {sampler} with a DistributedSampler over the whole dataset: {detail}.",
-            "derive the sampler from torch.utils.data.Sampler, which Lightning wraps and does not replace",
-        ),
-        "order": (
-            f"Lightning replaced the order of this loader's {sampler} with its own: {detail}.",
-            "to keep the order, shard it yourself, as with DistributedSampler(dataset, shuffle=False)",
-        ),
-    }[change]
-    harm = "" if change == "order" else "The job does not get the data that it gets on one device."
-    return OverriddenSampler.finding(
-        "info" if change == "order" else "warning", loader, message, consequence=harm, fix=fix
-    )
-
-
-def split_leak(severity: Severity, loader: str, owner: int, hits: Sequence[int], sampled: int) -> Finding:
-    same = severity == "info"
-    return SplitLeak.finding(
-        severity,
-        loader,
-        "The training set holds validation samples, in the same way on every rank."
-        if same
-        else f"The ranks split the data differently, so rank {owner} validates on samples that others train on.",
-        ranks=ranks.evidence(
-            [f"trains on {count} of {sampled:,} sampled from rank {owner}'s validation" for count in hits]
-        ),
-        consequence="Validation scores are too good.",
-        fix="split with one fixed generator, as in random_split(data, sizes, torch.Generator().manual_seed(0)),"
-        " and sort any listing first",
-    )
-
-
-def shared_randomness(places: Sequence[str], world: int) -> Finding:
-    return SharedRandomness.finding(
-        "info",
-        places[0],
-        f"All ranks draw the same random numbers in {' and in '.join(places)}.",
-        consequence=f"Noise, dropout masks or augmentation are repeated on {world} ranks.",
-        fix='pass fix=["shared-randomness"], or call torch.manual_seed(seed + self.global_rank) in on_train_start and'
-        " seed_everything(seed, workers=True); not seed_everything(seed + rank), which breaks the sharding",
-    )

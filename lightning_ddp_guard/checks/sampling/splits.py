@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lightning_ddp_guard.checks.sampling import places
 from lightning_ddp_guard.checks.sampling.judges.splits import (
     FoundInTraining,
     LookInTraining,
@@ -12,6 +13,8 @@ from lightning_ddp_guard.checks.sampling.judges.splits import (
 from lightning_ddp_guard.checks.sampling.members import Members, members_drawn_by
 from lightning_ddp_guard.checks.sampling.rules import SplitLeak
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.finding import Finding
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message, Record
 from lightning_ddp_guard.engine.observer import Context, Observer
 
@@ -35,6 +38,10 @@ class SameSplit(Observer):
                 self._read_datasets()
             yield from (ValidationSet(name, members.set_digest()) for name, members in self._unjudged.items())
 
+    def locate(self, finding: Finding) -> Line | None:
+        made_at = self.job.line_of("evaluation loaders")
+        return places.of_split(made_at) or made_at
+
     def _read_datasets(self) -> None:
         self._trained = [found for loader in self.job.training_loaders() if (found := members_drawn_by(loader))]
         for index, loader in enumerate(self.job.evaluation_loaders() if self._trained else ()):
@@ -49,6 +56,9 @@ class SameSplit(Observer):
             count = min(MAX_SOUGHT, round(SOUGHT / coverage)) if message.owner == self.rank else 0
             yield ValidationItems(message.loader, self._unjudged[message.loader].some(count))
         elif isinstance(message, LookInTraining):
-            hits = max(members.holds(message.ids) for members in trained)
-            by_content = self._unjudged.pop(message.loader).by_content
-            yield FoundInTraining(message.loader, message.owner, len(message.ids), hits, coverage, by_content)
+            hits = max(other.holds(message.ids) for other in trained)
+            members = self._unjudged.pop(message.loader)
+            by_content, comparable = members.by_content, any(other.context == members.context for other in trained)
+            yield FoundInTraining(
+                message.loader, message.owner, len(message.ids), hits, coverage, by_content, comparable
+            )

@@ -1,6 +1,7 @@
 """The bounded evidence that one training loader leaves on one rank."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,15 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
 from lightning_ddp_guard.checks.sampling import chain, contents
 from lightning_ddp_guard.checks.sampling.chain import Counters
 from lightning_ddp_guard.checks.sampling.contents import Sample
-from lightning_ddp_guard.checks.sampling.judges.layout import Layout, Shape, WrappedSampler
+from lightning_ddp_guard.checks.sampling.judges.layout import Layout, WrappedSampler
 from lightning_ddp_guard.checks.sampling.judges.randomness import Drawn
 from lightning_ddp_guard.checks.sampling.judges.samples import LoaderPast, Samples
 from lightning_ddp_guard.checks.sampling.members import Members, members_of
-from lightning_ddp_guard.checks.sampling.order import OrderTracker
+from lightning_ddp_guard.checks.sampling.order import FIRST_ITEMS, OrderTracker, first_batch_digest
+from lightning_ddp_guard.checks.sampling.shape import Shape
 from lightning_ddp_guard.taps import batches, loaders
 from lightning_ddp_guard.taps.fingerprint import combine
 
@@ -76,7 +79,7 @@ class Tracker:
         self._batches += 1
         if self._length is not None and self._batches > self._length:
             return  # a shorter loader is being cycled
-        indices = _as_indices(delivered)
+        indices = as_indices(delivered)
         self._by_index = indices is not None
         if self._batches == 1:
             self.order.counters = chain.epoch_counters(self.loader) if counters is None else counters
@@ -107,7 +110,7 @@ class Tracker:
             self._keep([_Entry(None, sample, self._batches) for sample in samples if keeps])
 
     def _note_order(self, samples: Sequence[Sample]) -> None:
-        self.order.add([contents.signature(sample, list(sample)) for sample in samples], by_index=False)
+        self.order.add(_whole_signatures(samples), by_index=False)
 
     def _keep(self, entries: list[_Entry]) -> None:
         room = HEAD - len(self._head)
@@ -123,8 +126,9 @@ class Tracker:
         head = self._head[: self._budget]
         picked = [e for e in self._head[self._budget :] if e.position is not None and e.position % self._stride == 0]
         entries = [*head, *picked, *self._rest][: len(head) + 2 * self._budget]
-        listed = _as_indices((loaders.wrapped_sampler_indices(loaders.sampler_of(self.loader)) or [])[:_LISTED]) or []
+        listed = as_indices((loaders.wrapped_sampler_indices(loaders.sampler_of(self.loader)) or [])[:_LISTED]) or []
         samplers = chain.links(self.loader, datasets=False)
+        shards = chain.shard_samplers(self.loader, self._world_size)
         return Samples(
             self.name,
             self.shape,
@@ -135,7 +139,8 @@ class Tracker:
             tags=_signatures(entries, telling),
             progress=min(1, self._batches / self._length) if self._by_index and self._length else 1,
             shuffled=self.order.varies or chain.shuffler(self.loader) is not None,
-            seeds=_seeds(self.loader, self._world_size),
+            seeds=" ".join(str(shard.seed) if shard.shuffle else "" for shard in shards),
+            seeded_by_hand=any(str(shard.seed) != os.environ.get("PL_GLOBAL_SEED", "0") for shard in shards),
             permutation=combine(listed),
             replacement=len(set(listed)) < len(listed) or any(map(chain.draws_with_replacement, samplers)),
             workers_repeat=self._workers_repeat(varying),
@@ -158,7 +163,7 @@ class Tracker:
         once = [value for value, count in Counter(first).items() if count == 1]  # each in its own order
         return len(once) >= 2 * MIN_SENT and len(set(once) & set(second)) >= 0.75 * len(first)
 
-    def describe(self) -> Layout:
+    def describe(self, own_sampler: bool) -> Layout:
         """Once a fit."""
         loader, repeats = self.loader, chain.repeats_on_purpose(self.loader)
         workers, stream = getattr(loader, "num_workers", 0), not loaders.is_sampled(loader)
@@ -170,26 +175,42 @@ class Tracker:
         share = share or (self._length or 0) * (loaders.declared_batch_size(loader) or 0) or None
         injected = loaders.is_stock_shard(sampler) and sampler.num_replicas > 1
         items = self.members.order_digest() if self.members and self.members.by_content else ""
-        self.shape = Shape(False, False, workers, repeats, size, share, injected, items)
+        self.shape = Shape(
+            False,
+            False,
+            workers,
+            repeats,
+            size,
+            share,
+            injected,
+            items,
+            own_sampler and isinstance(sampler, DistributedSampler),
+        )
         return Layout(self.name, self.shape, self._wrapped(sampler))
 
     def _wrapped(self, sampler: object) -> WrappedSampler | None:
         if (listed := loaders.wrapped_sampler_indices(sampler)) is None or len(listed) > _MAX_SCANNED:
             return None
         stride = _prime_from(math.ceil(len(listed) / self._budget))
-        picked = [index for index in _as_indices(listed) or () if index % stride == 0][: 2 * self._budget]
+        picked = [index for index in as_indices(listed) or () if index % stride == 0][: 2 * self._budget]
         return WrappedSampler(type(loaders.wrapped_sampler(sampler)).__name__, len(listed), picked)
 
 
-def _seeds(loader: object, world_size: int) -> str:
-    return " ".join(str(shard.seed) if shard.shuffle else "" for shard in chain.shard_samplers(loader, world_size))
+def _whole_signatures(samples: Sequence[Sample]) -> list[int]:
+    return [contents.signature(sample, list(sample)) for sample in samples]
+
+
+def first_batch_of_a_stream(batch: object) -> str:
+    """As a tracker would note it."""
+    size = batches.leading_size(batch)
+    return first_batch_digest(_whole_signatures(contents.samples_of(batch, size, range(min(size or 1, FIRST_ITEMS)))))
 
 
 def _signatures(entries: Sequence[_Entry], paths: Sequence[str]) -> list[int | None]:
     return [contents.signature(entry.sample, paths) if entry.sample and paths else None for entry in entries]
 
 
-def _as_indices(delivered: object) -> list[int] | None:
+def as_indices(delivered: object) -> list[int] | None:
     delivered = delivered.tolist() if isinstance(delivered, Tensor | np.ndarray | np.generic) else delivered
     listed = delivered if isinstance(delivered, list | tuple) else [delivered]
     if listed and type(listed[0]) is int and type(listed[-1]) is int:

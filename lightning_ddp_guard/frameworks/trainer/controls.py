@@ -1,10 +1,12 @@
 """What repairs may have the Trainer do."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 
 import torch
 
+from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.job import Undo
 from lightning_ddp_guard.core.logs import KeyTemplate
 from lightning_ddp_guard.frameworks.trainer import legacy, logs
@@ -110,6 +112,22 @@ class TrainerControls:
     def restart_training_iterator(self) -> None:
         if not legacy.applies(self._trainer):  # which makes no iterator ahead of the epoch
             iter(private(self._trainer, "fit_loop._data_fetcher"))
+
+    def peek_training_batch(self) -> object:
+        if legacy.applies(self._trainer):
+            raise Unavailable("Lightning 1.9 makes no iterator ahead of the epoch")
+        fetcher = private(self._trainer, "fit_loop._data_fetcher")
+        ahead = private(fetcher, "batches") or list(itertools.islice(fetcher.iterator, 1))
+        if not fetcher.batches:
+            fetcher.iterator = itertools.chain(ahead, fetcher.iterator)
+        if not ahead:
+            raise Unavailable("the stream is empty")
+        return ahead[0][0]
+
+    def skip_training_batches(self, count: int) -> None:
+        fetcher = private(self._trainer, "fit_loop._data_fetcher")
+        skipped = self.drain_epoch(count)
+        fetcher.fetched -= skipped  # the loop adds them itself
 
     def cancel_batchnorm_conversion(self) -> Undo:
         return replace(self._trainer.strategy, "_layer_sync", None)

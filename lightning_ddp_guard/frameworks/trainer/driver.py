@@ -11,7 +11,7 @@ from lightning_ddp_guard.core.finding import DDPGuardError
 from lightning_ddp_guard.core.job import SavedState
 from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.engine.stage import GuardedStage
-from lightning_ddp_guard.frameworks.trainer import ending, launchers
+from lightning_ddp_guard.frameworks.trainer import ending, launchers, logs
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerControls
 from lightning_ddp_guard.frameworks.trainer.hooks import STATE_KEY, Checkpoint, Hooks
 from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
@@ -66,6 +66,8 @@ class TrainerDriver:
         )
         with suppress(Unavailable):
             taps.instead(self._trainer, "_run_stage", self._minding_errors)
+        with suppress(Unavailable, ImportError):
+            logs.remember_lines(self._trainer, taps)
 
     def _report_so_far(self, earlier_child: ReportForParent) -> Report:
         """One report covers every stage of a Trainer, also where each runs in new child processes."""

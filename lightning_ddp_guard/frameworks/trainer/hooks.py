@@ -62,12 +62,16 @@ class Hooks:
             "on_fit_end": lambda: loop.move("the end of fit"),
             "on_validation_start": loop.evaluation_starts,
             "on_validation_batch_start": lambda _, index, *__: loop.evaluation_batch_starts("validation_step", index),
+            "on_validation_batch_end": self._on_evaluation_batch_end,
             "on_validation_epoch_end": self._on_evaluation_epoch_end,
             "on_test_start": loop.evaluation_starts,
             "on_test_batch_start": lambda _, index, *__: loop.evaluation_batch_starts("test_step", index),
+            "on_test_batch_end": self._on_evaluation_batch_end,
             "on_test_epoch_end": self._on_evaluation_epoch_end,
             "on_predict_start": loop.prediction_starts,
-            "on_predict_batch_start": lambda _, index, *__: loop.move("predict_step", index),
+            "on_predict_batch_start": lambda _, index, *__: loop.evaluation_batch_starts("predict_step", index),
+            "on_predict_batch_end": self._on_evaluation_batch_end,
+            "on_predict_epoch_end": lambda *_: loop.evaluation_hooks_start(),
         }
         _before_callbacks(trainer, taps, "_call_callback_hooks", self._hear)
         _before_callbacks(trainer, taps, "_call_callbacks_on_save_checkpoint", self._on_save_checkpoint)
@@ -89,6 +93,9 @@ class Hooks:
         with suppress(Unavailable):
             taps.after(private(trainer, "_logger_connector"), "on_epoch_end", self._epoch_ended)
             self._has_epoch_end = True
+        if self._job.stage == "predict":  # after the module's own last hook
+            with suppress(Unavailable):
+                taps.after(trainer.strategy, "on_predict_end", self._loop.prediction_ended)
         for callback in self._job.helpers:
             with suppress(Unavailable):
                 self._attach_to(callback)
@@ -154,8 +161,11 @@ class Hooks:
         at_its_limit = job.epoch == limits.max_epochs or job.step == limits.max_steps
         self._loop.training_ends(stopped=job.trainer.stops and not at_its_limit)
 
+    def _on_evaluation_batch_end(self, outputs: object, *_: object) -> None:
+        self._loop.evaluation_step_ends(outputs)
+
     def _on_evaluation_epoch_end(self) -> None:
-        self._loop.move("the end of evaluation")
+        self._loop.evaluation_hooks_start()
         if not self._has_epoch_end:
             self._epoch_ended()
 

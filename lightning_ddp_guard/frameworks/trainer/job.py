@@ -13,7 +13,7 @@ from lightning_ddp_guard.core.job import Limits, Part, Phase, SavedState, Schedu
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.frameworks.trainer import launchers, legacy
 from lightning_ddp_guard.frameworks.trainer.logs import TrainerLogs, evaluation_loop
-from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, namespace_of
+from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes, namespace_of
 from lightning_ddp_guard.frameworks.trainer.wording import TRAINER_WORDS
 from lightning_ddp_guard.taps import source, stack
 from lightning_ddp_guard.taps.patches import private
@@ -123,6 +123,10 @@ class TrainerJob:
             validates_at_epoch_end=private(trainer, "val_check_interval") == 1.0,
             converts_batchnorm=layer_sync in ("TorchSyncBatchNorm", "NativeSyncBatchNorm"),
             stops=bool(trainer.should_stop) and getattr(trainer.fit_loop, "_can_stop_early", True),
+            returns_predictions=self.stage == "predict"
+            and trainer.predict_loop.return_predictions
+            and not any(isinstance(helper, classes("callbacks.BasePredictionWriter")) for helper in self.helpers),
+            resumes_at_batch=private(trainer, "fit_loop.epoch_loop.batch_progress.current.ready"),
         )
 
     def training_loaders(self) -> Sequence[object]:
@@ -148,7 +152,7 @@ class TrainerJob:
 
     def evaluation_batch_limits(self) -> Sequence[float]:
         loop = evaluation_loop(self._trainer)
-        return list(private(loop, "_get_max_batches")() if self._legacy else private(loop, "max_batches"))
+        return list(loop._get_max_batches() if hasattr(loop, "_get_max_batches") else private(loop, "max_batches"))
 
     def hyperparameters(self) -> object:
         return self._module.hparams

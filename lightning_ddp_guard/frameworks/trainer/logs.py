@@ -1,18 +1,25 @@
 """What `self.log` keeps. Nothing here reduces a value."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_ddp_guard.core.errors import Unavailable
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.logs import KeyTemplate, Monitor
-from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes
+from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes, namespace_of
+from lightning_ddp_guard.taps import stack
 from lightning_ddp_guard.taps.patches import private
+from lightning_ddp_guard.taps.tap import Taps
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _ResultMetric
+
+_lines: WeakKeyDictionary[Trainer, dict[str, Line | None]] = WeakKeyDictionary()  # keys outlast a stage
 
 
 def unreduced(value: Tensor, *_: object, **__: object) -> Tensor:
@@ -76,7 +83,7 @@ class LoggedKey:
 def evaluation_loop(trainer: Trainer) -> object:
     if trainer.state.fn == "fit":
         return private(trainer, "fit_loop.epoch_loop.val_loop")
-    return private(trainer, "test_loop" if trainer.testing else "validate_loop")
+    return private(trainer, f"{private(trainer, 'state.fn.value')}_loop")
 
 
 def collection(trainer: Trainer) -> "_ResultCollection":
@@ -96,6 +103,18 @@ def unreduced_names(results: "_ResultCollection") -> list[str]:
     return [key.name for key in keys if key.awaits_reduction]
 
 
+def remember_lines(trainer: Trainer, taps: Taps) -> None:
+    """Lightning makes an entry when a key is first logged, so later calls cost nothing."""
+    lines = _lines.setdefault(trainer, {})
+
+    def made(entry: "_ResultMetric", *_: object, **__: object) -> None:
+        key = LoggedKey(entry)
+        lines.update(dict.fromkeys((key.key, key.name, key.epoch_name, key.step_name), stack.calling_line()))
+
+    results = importlib.import_module(f"{namespace_of(trainer).__name__}.trainer.connectors.logger_connector.result")
+    taps.after(private(results, "_ResultMetric"), "__init__", made)
+
+
 class TrainerLogs:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -103,6 +122,9 @@ class TrainerLogs:
     def keys(self) -> Sequence[LoggedKey]:
         entries = collection(self._trainer).values()
         return [LoggedKey(entry) for entry in entries if not getattr(entry, "has_reset", False)]
+
+    def line_of(self, name: str) -> Line | None:
+        return _lines.get(self._trainer, {}).get(name)
 
     def monitors(self) -> Sequence[Monitor]:
         trainer = self._trainer

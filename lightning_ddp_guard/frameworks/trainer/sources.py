@@ -10,7 +10,7 @@ from lightning_ddp_guard.core.events import Event, OnRequest
 from lightning_ddp_guard.frameworks.trainer import legacy, logs
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerLogEditor
 from lightning_ddp_guard.frameworks.trainer.logs import LoggedKey, evaluation_loop
-from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes
+from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes, namespace_of
 from lightning_ddp_guard.taps import attributes
 from lightning_ddp_guard.taps.patches import Call, private
 from lightning_ddp_guard.taps.tap import Taps
@@ -31,6 +31,8 @@ class EventSources:
             events.TrainingStep: self._training_step,
             events.StopRequested: self._stop_requested,
             events.EvaluationLoadersReady: self._evaluation_loaders_ready,
+            events.EvaluationBatchDelivered: self._evaluation_batch_delivered,
+            events.GatherCalled: self._gather_called,
             events.EvaluationBatchesEnded: self._evaluation_batches_ended,
             events.ValueLogged: self._value_logged,
             events.EpochValueIsRead: self._epoch_value_is_read,
@@ -88,6 +90,23 @@ class EventSources:
                 self._publish(events.BatchDelivered(batch))
 
         taps.before(trainer.strategy, "batch_to_device", moves)
+
+    def _evaluation_batch_delivered(self, taps: Taps) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        private(module, "_current_fx_name")
+
+        def moves(batch: object, *_: object, dataloader_idx: int | None = 0, **__: object) -> None:
+            if module._current_fx_name == "batch_to_device" and not trainer.training:
+                self._publish(events.EvaluationBatchDelivered(batch, dataloader_idx or 0))
+
+        taps.before(trainer.strategy, "batch_to_device", moves)
+
+    def _gather_called(self, taps: Taps) -> None:
+        def gathers(module: object, data: object = None, *_: object, **__: object) -> None:
+            if module is self._trainer.lightning_module:
+                self._publish(events.GatherCalled(data))
+
+        taps.before(namespace_of(self._trainer).LightningModule, "all_gather", gathers, in_compiled_code=False)
 
     def _training_step(self, taps: Taps) -> None:
         taps.around(self._trainer.strategy, "training_step", partial(self._bracket, events.TrainingStep))

@@ -6,6 +6,7 @@ from lightning_ddp_guard.checks.metrics import rules
 from lightning_ddp_guard.checks.metrics.rules import MismatchedLogKeys
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Alarm, Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Message, Question, Record
 from lightning_ddp_guard.core.status import RankStatus, Wait
 
@@ -33,6 +34,7 @@ class KeyNames(Record):
     names: Sequence[str]
     final: bool
     reduced: bool
+    lines: Sequence[Line | None] = ()  # one for each name
 
 
 class KeysCleared(Message):
@@ -62,7 +64,9 @@ def judge_names(records: Sequence[KeyNames], settings: Settings) -> Outcomes:
     shared, most = min(map(len, keys)), max(map(len, keys))
     cut_short = any(record.final and len(record.names) < most for record in records)
     if cut_short or not ranks.agree(names[:shared] for names in keys):
-        yield rules.mismatched_keys(keys, records[0].reduced)
+        yield rules.mismatched_keys(
+            keys, records[0].reduced, {n: at for r in records for n, at in zip(r.names, r.lines)}
+        )
     else:
         yield KeysCleared(shared, all_final=False)
 

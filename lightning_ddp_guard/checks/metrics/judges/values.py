@@ -7,12 +7,14 @@ from typing import Literal, TypeVar
 from lightning_ddp_guard.checks.metrics import rules
 from lightning_ddp_guard.checks.metrics.rules import BiasedMetricMean, UnsyncedMetric, UnsyncedMonitor
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.core.judge import Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.judge import Declined, Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Frozen, Message, Record
 from lightning_ddp_guard.core.rule import Rule
 
 Entry = TypeVar("Entry")
-Source = Literal["object", "step", "epoch"]  # what was logged, or where
+# What was logged, where, or how.
+Source = Literal["object", "step", "epoch", "rank_zero_only", "own group", "synced", "by hand"]
+Nature = Literal["", "meter", "mean"]  # read from a clock or a memory counter; the plain mean of the steps' values
 
 
 class EpochValue(Frozen):
@@ -24,6 +26,7 @@ class EpochValue(Frozen):
     value: float | None  # None for an object whose result is no single number
     reduction: str = "mean"
     sums: tuple[float, float] | None = None  # this rank's running value and its weight
+    nature: Nature = ""  # from rank 0, for a number that is not synced
 
 
 class Monitored(Frozen):
@@ -77,7 +80,7 @@ def judge_values(records: Sequence[LoggedValues], settings: Settings) -> Outcome
             yield rules.biased_mean(name, *bias, [entry.sums[1] for entry in column if entry.sums])
         elif not first.synced and (numbers := _numbers(column)) and rules.differ(numbers):
             if not any(finding.subject in first.names for finding in acted_on):
-                yield rules.unsynced_metric(name, numbers, first.source)
+                yield rules.unsynced_metric(name, numbers, first.source, first.nature == "meter")
     yield from _without_evidence(records, columns)
 
 
@@ -128,7 +131,9 @@ def settle_values(records: Sequence[UnsettledValues], settings: Settings) -> Out
     for key, column in _on_all_ranks([record.values for record in records]).items():
         if column[0].synced:
             yield from _settle_synced(key, column, records[0].exact, settings)
-        elif rule := _repairable_under(column[0].names, monitored, settings):
+        elif (rule := _repairable_under(column[0].names, monitored, settings)) and (
+            rule is UnsyncedMonitor or column[0].nature != "meter"
+        ):
             yield from _settle_unsynced(key, column, rule)
     for name, values in _on_all_ranks([record.steps for record in records]).items():
         if (
@@ -143,11 +148,7 @@ def settle_values(records: Sequence[UnsettledValues], settings: Settings) -> Out
 def _repairable_under(names: Sequence[str], monitored: Sequence[str], settings: Settings) -> type[Rule] | None:
     if watched := set(names) & set(monitored):
         return UnsyncedMonitor if settings.repairs(UnsyncedMonitor, min(watched)) else None
-    return (
-        UnsyncedMetric
-        if settings.repairs(UnsyncedMetric, names[0]) and not rules.is_local_by_nature(names[0])
-        else None
-    )
+    return UnsyncedMetric if settings.repairs(UnsyncedMetric, names[0]) else None
 
 
 def _settle_synced(key: str, column: Sequence[EpochValue], is_exact: bool, settings: Settings) -> Outcomes:
@@ -165,7 +166,11 @@ def _settle_unsynced(key: str, column: Sequence[EpochValue], rule: type[Rule]) -
     if first.source == "object":
         yield ComputeOverRanks(key)
         yield _repaired(rule, name, "computed over all ranks", "object")
-    elif not rules.is_score(name) and numbers and rules.differ(numbers) and (exact := _exact(column)) is not None:
+    elif not numbers or not rules.differ(numbers) or (exact := _exact(column)) is None:
+        return
+    elif rules.is_score(name) or (first.source == "epoch" and first.reduction == "mean" and not first.nature):
+        yield Declined(rule, f"{name} may be a score whose average over the ranks is not the score")
+    else:
         yield SetEpochValue(key, exact)
         yield _repaired(rule, name, f"the {first.reduction} over all ranks", first.source)
 

@@ -5,27 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from lightning_ddp_guard.checks.sampling import rules
+from lightning_ddp_guard.checks.sampling import findings
 from lightning_ddp_guard.checks.sampling.judges.pairs import CHANCE
 from lightning_ddp_guard.checks.sampling.rules import DroppedSamples, OverriddenSampler
+from lightning_ddp_guard.checks.sampling.shape import Shape
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Frozen, Question, Record, RecordOf
 
 MIN_EXPECTED = 16  # items that two samples would share, if their datasets held the same
-
-
-class Shape(Frozen):
-    """Of one loader on one rank."""
-
-    stream: bool = False  # it is known by what it delivers alone
-    iterable_dataset: bool = False
-    workers: int = 0
-    repeats_on_purpose: bool = False
-    size: int | None = None  # of the dataset
-    share: int | None = None  # samples an epoch
-    injected: bool = False
-    items: str = ""  # a digest of the dataset's items in order, where they can be read
 
 
 class WrappedSampler(Frozen):
@@ -62,7 +50,9 @@ def judge_layout(records: Sequence[Layout], settings: Settings) -> Outcomes:
     if shapes[0].stream:
         yield Undecided(DroppedSamples)
     elif len(wrapped) == len(records) and _are_shares(wrapped, shapes[0].size or 1):
-        yield rules.dropped_samples(name, wrapped[0].name, [w.length for w in wrapped], [s.share or 0 for s in shapes])
+        yield findings.dropped_samples(
+            name, wrapped[0].name, [w.length for w in wrapped], [s.share or 0 for s in shapes], shapes[0].own_shard
+        )
     elif all(digests) and are_sharded(shapes) and not ranks.agree(digests):
         yield ShowItems(name, ranks.one_of_each(digests))
 
@@ -80,15 +70,17 @@ def _are_shares(wrapped: Sequence[WrappedSampler], size: int) -> bool:
 @judges(SampledItems, DroppedSamples)
 def judge_items(records: Sequence[SampledItems], settings: Settings) -> Outcomes:
     name, shapes = records[0].subject, [record.shape for record in records]
-    relations = {_relation(*pair) for pair in itertools.combinations([r for r in records if r.ids], 2)}
+    relations = {relation(*pair) for pair in itertools.combinations([r for r in records if r.ids], 2)}
     if relations == {"reordered"}:
-        yield rules.overlapping_shards(name, "listing", 0, 0)
+        yield findings.overlapping_shards(name, "listing", 0, 0, settings.words)
     elif relations == {"disjoint"} and shapes[0].injected and all(record.named for record in records):
         if len({shape.items for shape in shapes}) == len(shapes):
-            yield rules.dropped_samples(name, "dataset", [s.size or 0 for s in shapes], [s.share or 0 for s in shapes])
+            yield findings.dropped_samples(
+                name, "dataset", [s.size or 0 for s in shapes], [s.share or 0 for s in shapes], shapes[0].own_shard
+            )
 
 
-def _relation(one: SampledItems, other: SampledItems) -> Literal["reordered", "disjoint", "unknown"]:
+def relation(one: SampledItems, other: SampledItems) -> Literal["reordered", "disjoint", "unknown"]:
     size, shared = max(one.shape.size or 1, other.shape.size or 1), len(set(one.ids) & set(other.ids))
     same_size, expected = one.shape.size == other.shape.size, len(one.ids) * len(other.ids) / size
     if not shared:
@@ -103,7 +95,7 @@ def _relation(one: SampledItems, other: SampledItems) -> Literal["reordered", "d
 
 class Override(Frozen):
     loader: str
-    change: Literal["batch", "samples", "order"]
+    change: Literal["batch", "samples", "order", "wrapped"]
     sampler: str
     detail: str
 
@@ -116,4 +108,4 @@ class PreparedLoaders(Record):
 def judge_overrides(records: Sequence[PreparedLoaders], settings: Settings) -> Outcomes:
     """Rank 0 has looked closest, so its word counts."""
     for found in {override.loader: override for r in reversed(records) for override in r.overrides}.values():
-        yield rules.overridden_sampler(found.loader, found.change, found.sampler, found.detail)
+        yield findings.overridden_sampler(found.loader, found.change, found.sampler, found.detail)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from lightning_ddp_guard.checks.sampling import rules
+from lightning_ddp_guard.checks.sampling import findings
 from lightning_ddp_guard.checks.sampling.rules import RepeatedEpochOrder
 from lightning_ddp_guard.core.finding import SEVERITIES, Severity
 from lightning_ddp_guard.core.judge import Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen, RecordOf
 
 CHANCE = 1e-5
@@ -46,6 +47,7 @@ class EpochOrder(RecordOf):
     changed: bool = False
     repeat: Repeat | None = None
     resume: Resume | None = None
+    set_at: Line | None = None  # where the job calls set_epoch already; from rank 0
 
 
 @judges(EpochOrder, RepeatedEpochOrder)
@@ -55,11 +57,15 @@ def judge_order(records: Sequence[EpochOrder], settings: Settings) -> Outcomes:
     replays = [(r, epoch) for r in records if (epoch := _replayed_epoch(r, beyond_chance)) is not None]
     if replays:
         first, replayed = replays[0]
-        yield rules.replayed_on_resume(first.subject, first.epoch, replayed, first.culprit, first.workers)
+        yield findings.replayed_on_resume(
+            first.subject, first.epoch, replayed, first.culprit, first.workers, settings.words
+        )
     elif causes:
         rank = max(causes, key=lambda rank: SEVERITIES.index(causes[rank][0]))
         worst, (severity, why) = records[rank], causes[rank]
-        yield rules.repeated_order(severity, worst.subject, worst.epoch, worst.culprit, why, list(causes))
+        yield findings.repeated_order(
+            severity, worst.subject, worst.epoch, worst.culprit, why, list(causes), records[0].set_at, settings.words
+        )
     elif not all(record.changed or (record.repeat and record.repeat.dataset_moved) for record in records):
         yield Undecided(RepeatedEpochOrder)
 

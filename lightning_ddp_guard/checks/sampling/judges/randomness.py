@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from lightning_ddp_guard.checks.sampling import rules
-from lightning_ddp_guard.checks.sampling.rules import ONE_SEED, OverlappingShards, SharedRandomness
+from lightning_ddp_guard.checks.sampling import findings
+from lightning_ddp_guard.checks.sampling.rules import OverlappingShards, SharedRandomness
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Frozen, Message, Record
@@ -14,6 +14,7 @@ Drawn = Sequence[int | None] | None  # for each generator, the state that was dr
 class Draws(Record):
     step: Drawn
     loader: Drawn
+    in_workers: bool = False
 
 
 def is_shared(drawn: Sequence[Drawn]) -> bool | None:
@@ -27,8 +28,10 @@ def is_shared(drawn: Sequence[Drawn]) -> bool | None:
 @judges(Draws, SharedRandomness)
 def judge_draws(records: Sequence[Draws], settings: Settings) -> Outcomes:
     in_step, in_loader = is_shared([r.step for r in records]), is_shared([r.loader for r in records])
-    if places := [place for place, shared in (("training_step", in_step), ("the loader", in_loader)) if shared]:
-        yield rules.shared_randomness(places, len(records))
+    if in_step or in_loader:
+        yield findings.shared_randomness(
+            bool(in_step), bool(in_loader), records[0].in_workers, len(records), settings.words
+        )
     elif in_step is None:
         yield Undecided(SharedRandomness)
 
@@ -71,7 +74,9 @@ def judge_streams(records: Sequence[RandomStreams], settings: Settings) -> Outco
             continue
         if not ranks.agree(loader.seeds for loader in column):
             yield UseSeeds(place, column[0].seeds)
-            yield OverlappingShards.repair(name, "Every rank's sampler now has rank 0's seed.", fix=ONE_SEED)
+            yield OverlappingShards.repair(
+                name, "Every rank's sampler now has rank 0's seed.", fix=settings.words.one_seed
+            )
         own = [loader.generator for loader in column]
         together = (same_state or first.samplers_share_a_stream) if own[0] is None else ranks.agree(own)
         if not together and all(loader.permutes for loader in column):
@@ -81,5 +86,4 @@ def judge_streams(records: Sequence[RandomStreams], settings: Settings) -> Outco
     if settings.repairs(SharedRandomness) and first.first_epoch and same_state:
         yield SeparateStreams(first.seed)
         message = "Each rank now has a reproducible random stream of its own. Samplers and splits keep the shared one."
-        fix = "call torch.manual_seed(seed + rank) in on_train_start"
-        yield SharedRandomness.repair("training_step", message, fix=fix)
+        yield SharedRandomness.repair(settings.words.step, message, fix=settings.words.seed_steps)

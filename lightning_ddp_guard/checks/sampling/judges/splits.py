@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightning_ddp_guard.checks.sampling import rules
+from lightning_ddp_guard.checks.sampling import findings
 from lightning_ddp_guard.checks.sampling.rules import SplitLeak
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Outcomes, Settings, judges
@@ -34,6 +34,7 @@ class FoundInTraining(RecordOf):
     hits: int
     coverage: float  # how much of the training set was looked at
     by_content: bool
+    comparable: bool = True  # else two sets may number or name their items alike
 
 
 @judges(ValidationSet)
@@ -53,8 +54,8 @@ def judge_split(records: Sequence[FoundInTraining], settings: Settings) -> Outco
     coverage = max(record.coverage for record in records)
     needed = max(2 if coverage == 1 else 6, first.sought * coverage / 8)  # a sample hits a few duplicates by chance
     if max(hits) >= needed and hits[first.owner] <= max(hits) / 4:
-        yield rules.split_leak(
+        yield findings.split_leak(
             "error" if first.by_content else "warning", first.subject, first.owner, hits, first.sought
         )
-    elif min(hits):
-        yield rules.split_leak("info", first.subject, first.owner, hits, first.sought)
+    elif min(hits) and first.comparable:
+        yield findings.split_leak("info", first.subject, first.owner, hits, first.sought)
