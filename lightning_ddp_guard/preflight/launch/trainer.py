@@ -79,8 +79,9 @@ def prepare_model_on_setup(trainer: Trainer, sync_batchnorm: bool, spec: Process
     @functools.wraps(setup)
     def convert_and_set_up(*args: object, **kwargs: object) -> None:
         model = trainer.lightning_module
+        record.job.asks_for_sync_batchnorm = sync_batchnorm
+        record.job.batchnorms_with_own_forward = [n for n, layer in model.named_modules() if _has_own_forward(layer)]
         if sync_batchnorm and spec.world_size > 1 and trainer.state.fn == "fit":
-            record.replaced_layers = [name for name, layer in model.named_modules() if _has_own_forward(layer)]
             nn.SyncBatchNorm.convert_sync_batchnorm(model)  # torch's own, so that its losses show too
         if spec.accelerator == "cpu":
             for layer in model.modules():

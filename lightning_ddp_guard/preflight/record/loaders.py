@@ -1,7 +1,7 @@
-"""Proxies for the user's loaders: on a rank they record samples, in the one process they replay them."""
+"""Proxies for the user's loaders, and reading a loader's samples as they are before collation."""
 
 import copy
-import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import cast
@@ -101,72 +101,15 @@ def record_batches(
         yield item.batch
 
 
-class LoaderReplay:
-    """One loader's batches from all ranks."""
+def read_samples(loader: Iterable[object]) -> Iterator[object]:
+    """As they would come out of the store."""
+    for item in _iterator_with_samples(loader):
+        if isinstance(item, _WithSamples) and item.samples:
+            yield from pickle.loads(item.samples)
+        else:
+            return
 
-    def __init__(
-        self,
-        loader: Iterable[object],
-        logs: list[LoaderLog],
-        split: bool,
-        store: DiskStore,
-        randomness: SharedRandomStream,
-        record: ProcessRecord,
-    ) -> None:
-        self._loader, self._store, self._randomness, self._record = loader, store, randomness, record
-        self._validates = logs[0].validates
-        # Where every rank validates on the whole set, so does one process: once.
-        self._logs = logs[:1] if self._validates and all(log == logs[0] for log in logs) else logs
-        self._split = split and self._validates
-        self._passes = itertools.count()
 
-    def length(self) -> int | None:
-        lengths = [log.length for log in self._logs if log.length is not None]
-        if len(lengths) < len(self._logs):
-            return None
-        return sum(lengths) if self._split else max(lengths)
-
-    def batches(self) -> Iterator[object]:
-        index = next(self._passes)
-        limit = VALIDATION_BATCHES if self._validates else None
-        rows = itertools.zip_longest(*(log.passes[index][:limit] for log in self._logs if log.passes[index:]))
-        groups = [[batch for batch in row if batch] for row in rows]
-        return map(self._join, [[batch] for group in groups for batch in group] if self._split else groups)
-
-    def _join(self, parts: Sequence[RecordedBatch]) -> object:
-        try:
-            with self._randomness.loading():
-                if all(part.samples for part in parts):
-                    return self._collate_union(parts)
-                self._record.concatenated |= not self._validates
-                return self._concatenate(parts)
-        except Unjoinable as error:
-            cause = "collate_fn is random" if parts[0].samples else "loader makes whole batches by itself"
-            raise NotComparable(
-                f"The ranks' batches cannot be joined: the {cause}, and {error}. Let a DataLoader batch"
-                " single samples, with random changes made in the dataset and not in collate_fn."
-            ) from None
-
-    def _collate(self, parts: Sequence[RecordedBatch]) -> object:
-        samples = [s for part in parts for s in cast(list[object], self._store.get(part.samples or ""))]
-        return cast(DataLoader[object], self._loader).collate_fn(samples)  # only a DataLoader's samples are recorded
-
-    def _collate_union(self, parts: Sequence[RecordedBatch]) -> object:
-        before = stream_state()
-        union, first = self._collate(parts), self._collate(parts[:1])
-        recorded = self._store.get(parts[0].collated) if parts[0].collated else first
-        if stream_state() == before and starts_with(first, recorded):
-            self._record.reordered |= not self._validates and not starts_with(union, first)
-            return union
-        # Collation is random, so only the ranks' own results will do. The union shows what shape to expect.
-        joined = self._concatenate(parts)
-        shapes, size = shapes_in(joined), sum(part.size for part in parts)
-        if len(parts) > 1 and (shapes != shapes_in(union) or any(s[0] != size for s in shapes if s)):
-            raise Unjoinable("its tensors do not have one row for each sample")
-        return joined
-
-    def _concatenate(self, parts: Sequence[RecordedBatch]) -> object:
-        batches = [self._store.get(part.collated) for part in parts if part.collated]
-        if len(batches) < len(parts):
-            raise Unjoinable("a batch cannot be pickled")
-        return concatenate(batches) if len(batches) > 1 else batches[0]
+def read_batches(loader: Iterable[object]) -> Iterator[object]:
+    for batch in loader:
+        yield pickle.loads(packed) if (packed := try_to_pack(batch)) else None

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-import torch
+from lightning_ddp_guard.preflight.record.observations import (
+    ActivationSample,
+    CollectiveCall,
+    JobFacts,
+    LogCall,
+    Passes,
+)
 
 VALIDATION_BATCHES = 4  # for each rank and loader
 
 TensorKeys = dict[str, str]  # tensor name -> key in the store
+# Of the validation samples in one process: as its own loader has them, as the ranks got them, or that in reverse.
+Order = Literal["own", "ranks", "backwards"]
 
 
 class NotComparable(Exception):
@@ -31,27 +40,25 @@ class LoaderLog:
 
 
 @dataclass(frozen=True)
-class ActivationSample:
-    """The leading corner of a module's input or output. `corner` is None where there is no plain tensor."""
-
-    module: str
-    is_output: bool
-    shape: tuple[int, ...]
-    corner: torch.Tensor | None
-    kind: str  # "loss", "batchnorm" (unsynchronised, in training mode) or ""
-
-
-@dataclass(frozen=True)
 class OptimizerStep:
     """One optimizer step."""
 
     batch: int
     optimizer: int
-    gradients: TensorKeys
-    losses: list[float]
+    gradients: TensorKeys  # as the backward pass left them
+    given: TensorKeys  # as the optimizer got them, after hooks and clipping
     activations: list[ActivationSample]
     buffers: TensorKeys  # as they were before the step's first batch
     draws: str  # the state of the shared random stream; empty while nothing was drawn from it
+    passes: Passes
+
+
+@dataclass(frozen=True)
+class OptimizerSnapshot:
+    """Keys in the store."""
+
+    settings: str  # of all groups
+    state: dict[tuple[str, str], str]  # by parameter and entry
 
 
 @dataclass
@@ -60,20 +67,24 @@ class ProcessRecord:
 
     steps: list[OptimizerStep] = field(default_factory=list)
     weights: dict[str, TensorKeys] = field(default_factory=dict)  # by the point at which they were taken
+    optimizers: dict[str, list[OptimizerSnapshot]] = field(default_factory=dict)  # likewise
     loaders: list[LoaderLog] = field(default_factory=list)
     accumulation: list[int] = field(default_factory=list)  # for each batch
     metrics: dict[str, float] = field(default_factory=dict)
+    log_calls: dict[str, LogCall] = field(default_factory=dict)  # by the name that was passed
+    validation_collectives: list[CollectiveCall] = field(default_factory=list)
     validation_draws: str = ""
     unshared_draws: set[str] = field(default_factory=set)  # "training", "validation"
     epsilon: float = 0.0  # of the coarsest dtype in use
     loss_epsilon: float = 0.0
-    replaced_layers: list[str] = field(default_factory=list)  # sync_batchnorm=True dropped their forward
+    job: JobFacts = field(default_factory=JobFacts)
     inconclusive_reasons: list[str] = field(default_factory=list)  # why a difference would not prove a fault
     switched_off: set[str] = field(default_factory=set)  # of what the script asked for, such as "autocast"
     notes: list[str] = field(default_factory=list)
     called_all_gather: bool = False
     concatenated: bool = False  # whole batches were joined along a dimension that nothing vouches for
     reordered: bool = False  # rank 0's batch is not the leading corner of the joined one
+    order_is_guessed: bool = False  # its own loader does not tell where the ranks' validation samples belong
 
 
 @dataclass(frozen=True)
@@ -88,6 +99,8 @@ class RunSpec:
     with_process_group: bool = False  # for scripts that need a process group
     measure_noise: bool = False
     split_validation: bool = False  # the ranks' batches one by one instead of joined
+    validation_order: Order = "own"
+    shrink_gradients: bool = False  # until no clipping acts on them
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The callback of the one process, which gets the ranks' samples and rank 0's weights."""
+"""The callback of the one process, which gets the ranks' samples and rank 0's weights and optimizers."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
-from lightning_ddp_guard.preflight.record import loaders, torch_internals
+from lightning_ddp_guard.preflight.record import loaders, optimizers, torch_internals
+from lightning_ddp_guard.preflight.record.joining import LoaderReplay
 from lightning_ddp_guard.preflight.record.callback import RecordingCallback
 from lightning_ddp_guard.preflight.record.records import NotComparable
 
@@ -35,7 +36,7 @@ class OneProcessReplayer(RecordingCallback):
         if any(index >= len(record.loaders) for record in run.recorded):
             raise NotComparable(f"The number of loaders differs in one process. {_SAME_ON_ANY_SIZE}")
         logs = [record.loaders[index] for record in run.recorded]
-        replay = loaders.LoaderReplay(loader, logs, run.split_validation, self.store, self.randomness, self.record)
+        replay = LoaderReplay(loader, logs, run, self.store, self.randomness, self.record)
         return loaders.LoaderProxy(loader, replay.length(), replay.batches)
 
     def before_batch(self, index: int) -> None:
@@ -60,6 +61,10 @@ class OneProcessReplayer(RecordingCallback):
     def sync_weights(self, point: str, tensors: Mapping[str, Tensor]) -> None:
         with self.randomness.loading():
             self._load(point, tensors)
+
+    def sync_optimizers(self, point: str) -> None:
+        for optimizer, snapshot in zip(self.trainer.optimizers, self.spec.run.recorded[0].optimizers.get(point, [])):
+            optimizers.load(optimizer, snapshot, self.parameters(), self.store)
 
     def _load(self, point: str, tensors: Mapping[str, Tensor]) -> None:
         nudge = self.spec.run.measure_noise and point != "validation"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_ddp_guard.preflight.record.records import NotComparable
 
-MAX_BYTES = 4 * 2**30  # for each process
+MAX_BYTES = 8 * 2**30  # for each process
 
 
 def _tensor_from(raw: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
