@@ -9,7 +9,7 @@ from lightning_ddp_guard.preflight.compare.runs import compare_runs, step_schedu
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, ScriptFailed
 from lightning_ddp_guard.preflight.launch.launcher import Launcher
 from lightning_ddp_guard.preflight.launch.options import ParityOptions
-from lightning_ddp_guard.preflight.record.records import NotComparable, ProcessRecord, RunSpec
+from lightning_ddp_guard.preflight.record.records import NotComparable, Order, ProcessRecord, RunSpec
 from lightning_ddp_guard.preflight.record.store import DiskStore
 
 Progress = Callable[[str], None]
@@ -20,10 +20,12 @@ class Experiment:
 
     def __init__(self, launcher: Launcher, options: ParityOptions, run: RunSpec, progress: Progress) -> None:
         self._launcher, self._options, self._progress = launcher, options, progress
+        self._asked = run
+        self._validated: dict[tuple[bool, Order], ProcessRecord | None] = {}
         self.keeps_precision = run.keep_precision
         self.store = DiskStore(launcher.store)
-        synchronised = ", with BatchNorm synchronised" if run.sync_batchnorm else ""
-        progress(f"recording on {options.ranks} {options.accelerator.upper()} ranks{synchronised}")
+        how = ", with BatchNorm synchronised" * run.sync_batchnorm + ", past any clipping" * run.shrink_gradients
+        progress(f"recording on {options.ranks} {options.accelerator.upper()} ranks{how}")
         self.ranks = launcher.run(run)
         if not any(record.steps for record in self.ranks):
             raise CouldNotRun("Trainer.fit took no optimizer step in its first epoch; there is nothing to compare.")
@@ -43,7 +45,7 @@ class Experiment:
         ):
             self._try_with_process_group()
 
-    def _replay(self, purpose: str, **changes: bool) -> ProcessRecord:
+    def _replay(self, purpose: str, **changes: bool | Order) -> ProcessRecord:
         self._progress(f"replaying in one process{purpose}")
         return self._launcher.run(replace(self._run, **changes))[0]  # type: ignore[arg-type]
 
@@ -100,8 +102,23 @@ class Experiment:
                 " safe to run again."
             ) from None
 
-    def split_validation(self) -> ProcessRecord | None:
-        try:
-            return self._replay(", validating on the ranks' batches one by one", split_validation=True)
-        except ScriptFailed:
+    def validated(self, split: bool, order: Order) -> ProcessRecord | None:
+        """On the ranks' own batches: one by one if `split`, or else joined."""
+        split = split or self._run.split_validation
+        if (split, order) not in self._validated:
+            how = ("one by one" if split else "joined") + ", backwards" * (order == "backwards")
+            try:
+                record = self._replay(
+                    f", validating on the ranks' batches {how}", split_validation=split, validation_order=order
+                )
+            except (ScriptFailed, NotComparable):
+                record = None
+            self._validated[split, order] = record
+        return self._validated[split, order]
+
+    def past_clipping(self) -> "Experiment | None":
+        """The same with gradients that are too small to be clipped, unless this is that already."""
+        if self._asked.shrink_gradients:
             return None
+        run = replace(self._asked, validate=False, shrink_gradients=True)
+        return Experiment(self._launcher, self._options, run, self._progress)

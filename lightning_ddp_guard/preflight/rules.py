@@ -7,7 +7,8 @@ class GradientScale(Rule, family="parity"):
     """The ranks' gradient is a constant multiple of one process's.
 
     `ddp-guard parity` runs the same samples from the same weights on N ranks and in one process. This rule
-    fires when one factor, the same at every step, explains every tensor whose gradient differs.
+    fires when one factor, the same at every step, explains every tensor whose gradient differs. That may be
+    after the backward pass, or as the optimizer gets it: a clipping norm that is summed over ranks is too large.
 
     DDP averages the ranks' gradients. A loss that is summed over the batch, or a gather that passes gradient
     to the rank's own samples only, therefore gives 1/N; a loss multiplied by the world size gives N. With SGD
@@ -15,14 +16,14 @@ class GradientScale(Rule, family="parity"):
     in clipping and in the balance between loss terms.
 
     **Fix:** average the loss over the batch and leave the world size out of it. Gather with
-    `lightning_ddp_guard.gather(x)`, which sums the gradient from all ranks.
+    `lightning_ddp_guard.gather(x)`, which sums the gradient from all ranks. Clip as in one process.
     """
 
 
 class BatchCoupledLayer(Rule, family="parity"):
     """A layer's output for a sample depends on the rest of the rank's batch.
 
-    `ddp-guard parity` follows rank 0's first sample through the model, on N ranks and in one process. This
+    `ddp-guard parity` follows every sample of every rank through the model, on N ranks and in one process. This
     rule names the first module that gets the same input in both and gives another output.
 
     Such a layer sees 1/N of the global batch, so the model that is trained changes with the number of GPUs.
@@ -42,7 +43,7 @@ class BatchCoupledLoss(Rule, family="parity"):
 
     DDP is exact only for a loss that is a mean over samples. A contrastive loss sees 1/N of its negatives. A
     mean over tokens or boxes weights each rank equally, however many it has. Dice, variance and correlation
-    terms are computed on a part of the batch.
+    terms are computed on a part of the batch. The finding tells uneven targets from samples that are coupled.
 
     **Fix:** compute the loss on `lightning_ddp_guard.gather(features)`. For a mean over a varying number of
     targets, return `lightning_ddp_guard.global_mean(summed_loss, count)`.
@@ -68,13 +69,15 @@ class MetricParity(Rule, family="parity"):
     """A logged validation value differs from one process's.
 
     `ddp-guard parity` validates the same samples with the same weights on N ranks and in one process, and
-    compares what rank 0 logs for the epoch. A value passes if one process gets it either from the joined
-    batches or from the ranks' batches one by one.
+    compares what rank 0 logs for the epoch. One process validates in the dataset's order. A value also passes
+    if one process gets it from the ranks' own batches, in whichever order they come.
 
     A value that is not synchronised describes rank 0's share only. A count that is averaged, or a mean that
-    is summed, is off by N. The mean of the ranks' F1, AUROC or perplexity is not that of the whole set.
+    is summed, is off by N. The mean of the ranks' F1, AUROC or perplexity is not that of the whole set. A gather
+    returns results rank by rank, so they do not line up with a table in the dataset's order.
     Checkpoints and early stopping then follow the wrong number.
 
     **Fix:** log means with `sync_dist=True` and sums with `sync_dist=True, reduce_fx="sum"`. For anything
-    else log a torchmetrics object. Leave a value out with `--ignore-metric`.
+    else log a torchmetrics object. Pair gathered results with a table by an index that comes with each sample.
+    Leave a value out with `--ignore-metric`.
     """

@@ -4,10 +4,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from lightning_ddp_guard.core.text import first_few
-from lightning_ddp_guard.preflight.compare import metrics
 from lightning_ddp_guard.preflight.compare.causes import Diagnosis
-from lightning_ddp_guard.preflight.compare.inconclusive import reasons_against_match, reasons_against_mismatch
+from lightning_ddp_guard.preflight.compare.inconclusive import (
+    DRAWS_APART,
+    reasons_against_match,
+    reasons_against_mismatch,
+)
 from lightning_ddp_guard.preflight.compare.outcome import Outcome
 from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 from lightning_ddp_guard.preflight.experiment import Experiment, Progress
@@ -15,12 +17,9 @@ from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, ScriptFai
 from lightning_ddp_guard.preflight.launch.launcher import Launcher
 from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
 from lightning_ddp_guard.preflight.record.records import NotComparable, RunSpec
+from lightning_ddp_guard.preflight.validation import judge_metrics
 
 _LARGEST_ERROR = 1e30  # JSON has no infinity
-_RANDOM = (
-    "draws random numbers other than dropout, and they are not the same on the ranks and in one process. Draw"
-    " them in the dataset, or switch them off for this check."
-)
 
 
 def check(script: UserScript, options: ParityOptions, progress: Progress) -> Outcome:
@@ -33,7 +32,7 @@ def check(script: UserScript, options: ParityOptions, progress: Progress) -> Out
             if options.accept_batchnorm:
                 outcome.notes.append("BatchNorm was compared as if it were synchronised.")
             is_batchnorm = _judge_gradients(experiment, outcome)
-            _judge_metrics(experiment, options, outcome)
+            judge_metrics(experiment, options, outcome)
             if is_batchnorm:
                 _look_past_batchnorm(
                     launcher, replace(options, keep_precision=experiment.keeps_precision), progress, outcome
@@ -74,7 +73,7 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
     if diagnosis and not is_batchnorm:
         drew_apart = len({record.steps[diagnosis.index].draws for record in (*runs.ranks, runs.one_process)}) > 1
         if drew_apart or "training" in experiment.repeated.unshared_draws:
-            reasons.append(f"The training step {_RANDOM}")
+            reasons.append(f"The training step {DRAWS_APART}")
         else:
             runs = runs.allowing_for_noise(experiment.repeated)
             diagnosis = _diagnose(runs)
@@ -89,43 +88,30 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
         outcome.findings.append(diagnosis.finding())
     elif runs.ranks_got_the_same_samples():
         outcome.reasons.append("All ranks train on the same samples, which hides most faults. Shard the data.")
+    elif runs.agree_only_at_the_optimizer:
+        return _look_past_clipping(experiment, outcome)
     else:
         outcome.gradients_agree = True
     return is_batchnorm and not reasons
 
 
-def _judge_metrics(experiment: Experiment, options: ParityOptions, outcome: Outcome) -> None:
-    ranks, one_process = experiment.ranks, experiment.one_process
-    differing = experiment.differing_metrics(one_process)
-    outcome.metrics = [
-        k for k in metrics.shared_keys(ranks[0], one_process, options.ignore_metrics) if k not in differing
-    ]
-    if unpaired := sorted(ranks[0].metrics.keys() ^ one_process.metrics.keys()):
-        outcome.notes.append(f"Logged in only one of the two runs, and not compared: {first_few(unpaired)}.")
-    if not differing:
-        return
-    drew_apart = len({record.validation_draws for record in (*ranks, one_process)}) > 1
-    if drew_apart or "validation" in experiment.repeated.unshared_draws:
-        outcome.reasons.append(f"{first_few(differing)}: validation {_RANDOM}")
-        return
-    _judge_differing_metrics(differing, experiment, outcome)
-
-
-def _judge_differing_metrics(differing: list[str], experiment: Experiment, outcome: Outcome) -> None:
-    """A value is wrong only if one process repeats it, and the batch size does not explain it."""
-    ranks, one_process = experiment.ranks, experiment.one_process
-    if unsteady := [key for key in differing if not metrics.same(key, one_process, experiment.repeated, exactly=True)]:
-        outcome.notes.append(f"Not repeatable in one process, like a timing, and not compared: {first_few(unsteady)}.")
-    differing = [key for key in differing if key not in unsteady]
-    split = experiment.split_validation() if differing else None
-    if by_size := [key for key in differing if split and metrics.same(key, ranks[0], split)]:
-        outcome.notes.append(f"Equal only at the ranks' batch size, on which it depends: {first_few(by_size)}.")
-    wrong = [key for key in differing if key not in by_size]
-    if wrong and one_process.inconclusive_reasons:
-        outcome.reasons.append(f"{first_few(wrong)}: {one_process.inconclusive_reasons[0]}")
-        wrong = []
-    outcome.metrics += by_size + wrong
-    outcome.findings += [metrics.finding(key, ranks, one_process) for key in wrong]
+def _look_past_clipping(experiment: Experiment, outcome: Outcome) -> bool:
+    """The job may put its gradients right by hand. But clipping hides a factor only for as long as it acts."""
+    beyond, is_batchnorm = Outcome(outcome.ranks), False
+    try:
+        if unclipped := experiment.past_clipping():
+            is_batchnorm = _judge_gradients(unclipped, beyond)
+    except (NotComparable, CouldNotRun):
+        beyond.reasons.append("The script cannot be compared with smaller gradients.")
+    if beyond.findings:
+        outcome.gradient_error, outcome.tolerance = beyond.gradient_error, beyond.tolerance
+        outcome.findings += [replace(f, message=f"Once clipping stops acting: {f.message}") for f in beyond.findings]
+    elif beyond.reasons:
+        outcome.notes.append(
+            f"The gradients differ before the optimizer gets them, and clipping may hide a fault. {beyond.reasons[0]}"
+        )
+    outcome.gradients_agree = not beyond.findings
+    return is_batchnorm
 
 
 def _look_past_batchnorm(launcher: Launcher, options: ParityOptions, progress: Progress, outcome: Outcome) -> None:

@@ -17,6 +17,7 @@ from parity.kit import (
     pad,
     points,
     sentences,
+    source_at,
 )
 from torch import nn
 from torch.utils.data import DataLoader
@@ -39,6 +40,7 @@ def test_a_constant_factor_is_named(loss, ranks, factor):
     finding = only_finding(lambda: fit(Model(loss)), ranks=ranks)
     assert (finding.rule, finding.subject, finding.stage) == ("gradient-scale", "loss", "parity")
     assert factor in finding.message
+    assert ('reduction="sum"' if loss is summed else "world_size") in source_at(finding)
 
 
 def test_a_mean_fixes_the_factor():
@@ -64,6 +66,7 @@ def test_a_gather_that_keeps_only_its_own_gradient_is_blamed_for_the_factor():
 
     finding = only_finding(lambda: fit(Model(contrast(gather))))
     assert finding.rule == "gradient-scale" and "gather drops" in finding.fix
+    assert source_at(finding).startswith("dist.all_gather(")
 
 
 class Standardise(nn.Module):
@@ -79,6 +82,39 @@ def test_the_first_coupled_module_is_named_and_gathering_fixes_it():
     finding = only_finding(lambda: fit(Model(net=network(nn.LayerNorm(12), Standardise(lambda x: x)))))
     assert (finding.rule, finding.subject) == ("batch-coupled-layer", "net.2")
     matches(lambda: fit(Model(net=network(nn.LayerNorm(12), Standardise(guard.gather)))))
+
+
+class LooksBack(nn.Module):
+    """Leaves the first sample as it is."""
+
+    def forward(self, x):
+        return x + (x.cumsum(0) - x) / 2
+
+
+def test_a_layer_that_couples_all_but_the_first_sample_is_named():
+    finding = only_finding(lambda: fit(Model(net=network(LooksBack()))))
+    assert (finding.rule, finding.subject, source_at(finding)) == (
+        "batch-coupled-layer",
+        "net.1",
+        "def forward(self, x):",
+    )
+
+
+def test_coupling_is_followed_through_padded_sequences():
+    def loss(model, batch):
+        return model.net(batch["tokens"])[:, 0].square().mean()
+
+    net = nn.Sequential(nn.Embedding(20, 8), LooksBack(), nn.Linear(8, 4))
+    finding = only_finding(lambda: fit(Model(loss, net), DataLoader(sentences(), 3, collate_fn=pad)))
+    assert (finding.rule, finding.subject) == ("batch-coupled-layer", "net.1")
+
+
+def test_views_that_are_stacked_into_one_batch_are_not_a_coupled_layer():
+    def loss(model, batch):
+        left, right = model.net(torch.cat([batch[0], batch[0].flip(1)])).chunk(2)
+        return F.cross_entropy(left @ right.T, torch.arange(len(left)))
+
+    assert only_finding(lambda: fit(Model(loss))).rule == "batch-coupled-loss"
 
 
 def test_batchnorm_on_large_batches_is_commonly_accepted_and_can_be():
@@ -113,7 +149,9 @@ def test_a_forward_that_the_conversion_drops_is_a_mismatch():
 
 
 def test_local_negatives_are_a_coupled_loss_and_gathering_fixes_them():
-    assert only_finding(lambda: fit(Model(contrast(lambda _, x: x)))).rule == "batch-coupled-loss"
+    finding = only_finding(lambda: fit(Model(contrast(lambda _, x: x))))
+    assert finding.rule == "batch-coupled-loss" and "gather(features)" in finding.fix
+    assert "global_mean" not in finding.fix and "cross_entropy" in source_at(finding)
     matches(lambda: fit(Model(contrast(lambda _, x: guard.gather(x)))))
 
 
@@ -151,7 +189,35 @@ def test_a_mean_over_a_ranks_tokens_is_a_coupled_loss_and_global_mean_fixes_it()
 
     finding = only_finding(job(lambda model, batch: model.net.criterion(*model.net(batch["tokens"]))))
     assert (finding.rule, finding.subject) == ("batch-coupled-loss", "net.criterion")
+    assert "global_mean" in finding.fix and "gather" not in finding.fix
     matches(job(weighted))
+
+
+def masked(model, batch):
+    return model.net(batch[0]).square(), (batch[0][:, :4] > 0.3).float()
+
+
+def test_a_masked_sum_over_a_ranks_count_has_uneven_targets_and_a_ratio_of_sums_couples_samples():
+    def mean(model, batch):
+        errors, mask = masked(model, batch)
+        return (errors * mask).sum() / mask.sum()
+
+    def dice(model, batch):
+        scores, mask = masked(model, batch)
+        return 1 - 2 * (scores * mask).sum() / (scores.sum() + mask.sum())
+
+    uneven, coupled = only_finding(lambda: fit(Model(mean))), only_finding(lambda: fit(Model(dice)))
+    assert "uneven" in uneven.message and "gather" not in uneven.fix and "mask.sum()" in source_at(uneven)
+    assert "gather(features)" in coupled.fix and "global_mean" not in coupled.fix
+
+
+def test_a_loss_that_gathers_already_is_not_told_to():
+    def loss(model, batch):
+        keys, labels = guard.gather(batch[0][:, :4]), guard.gather(batch[1]).roll(4 * model.global_rank)
+        return F.mse_loss(model.net(batch[0]) @ keys.T, (batch[1][:, None] == labels).float())
+
+    finding = only_finding(lambda: fit(Model(loss)))
+    assert finding.rule == "batch-coupled-loss" and "one order" in finding.fix and "gather(" not in finding.fix
 
 
 def test_keys_gathered_without_gradient_leave_the_loss_equal():
@@ -199,7 +265,7 @@ def test_a_layer_that_ddp_does_not_reduce_is_named():
 
     finding = only_finding(job)
     assert (finding.rule, finding.subject) == ("gradient-mismatch", "net.0.weight")
-    assert "did not average" in finding.message
+    assert "does not average" in finding.message
 
 
 def test_a_metric_object_in_the_step_is_never_the_cause():

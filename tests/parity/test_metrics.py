@@ -6,8 +6,10 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from parity.kit import Model, classify, fit, matches, only_finding, points, why_inconclusive
+from parity.kit import Model, classify, fit, matches, only_finding, points, source_at, why_inconclusive
 from torch.utils.data import DataLoader
+
+import lightning_ddp_guard as guard
 
 
 def logs(value=classify, **options):
@@ -28,7 +30,7 @@ class Counting(Model):
 def test_an_unsynced_value_differs_and_sync_dist_fixes_it():
     finding = only_finding(lambda: fit(Model(validate=logs())))
     assert (finding.rule, finding.subject, list(finding.ranks)) == ("metric-parity", "score", ["0", "1"])
-    assert "sync_dist=True" in finding.fix
+    assert "sync_dist=True" in finding.fix and 'log("score"' in source_at(finding)
     assert matches(lambda: fit(Model(validate=logs(sync_dist=True)))).metrics == ["score"]
 
 
@@ -93,3 +95,55 @@ def test_validation_batches_that_cannot_be_joined_are_replayed_one_by_one():
         fit(Model(validate=logs(lambda _, batch: batch.sum(), sync_dist=True)), validation=ragged)
 
     assert matches(job).metrics == ["score"]
+
+
+def test_a_sync_that_rank_zero_only_cancels_is_not_advised_again():
+    finding = only_finding(lambda: fit(Model(validate=logs(sync_dist=True, rank_zero_only=True))))
+    assert finding.fix.startswith("drop rank_zero_only") and "sync_dist" not in finding.fix
+
+
+class Tabled(Model):
+    """Scores gathered results against a table in the dataset's order."""
+
+    def __init__(self, by_index):
+        super().__init__(validate=lambda model, batch: model.seen.append(torch.stack(batch, 1)))
+        self.seen, self.by_index = [], by_index
+
+    def on_validation_epoch_end(self):
+        indices, scores = guard.gather(torch.cat(self.seen)).T
+        table = torch.arange(100.0).sin()
+        paired = table[indices.long()] if self.by_index else table[: len(scores)]
+        self.log("error", 1 + (scores - paired).abs().mean(), sync_dist=True)
+
+
+def scored(count):
+    return [(torch.tensor(float(i)), torch.tensor(float(i)).sin()) for i in range(count)]
+
+
+@pytest.mark.parametrize("samples", [8, 100])
+def test_results_that_are_paired_with_a_table_by_position_differ_until_an_index_pairs_them(samples):
+    finding = only_finding(lambda: fit(Tabled(False), validation=DataLoader(scored(samples), 4)))
+    assert (finding.rule, finding.subject) == ("metric-parity", "error")
+    assert "index" in finding.fix and "guard.gather" in source_at(finding)
+    matches(lambda: fit(Tabled(True), validation=DataLoader(scored(samples), 4)))
+
+
+def test_blocks_of_the_dataset_come_back_in_its_order():
+    class InBlocks(Tabled):
+        def train_dataloader(self):
+            return DataLoader(points()[self.global_rank :: self.trainer.world_size], 4)
+
+        def val_dataloader(self):
+            size = 24 // self.trainer.world_size
+            return DataLoader(scored(24)[self.global_rank * size :][:size], 4)
+
+    assert matches(lambda: pl.Trainer(use_distributed_sampler=False).fit(InBlocks(False))).metrics == ["error"]
+
+
+def test_an_order_that_cannot_be_told_proves_nothing():
+    class Augmented(list):
+        def __getitem__(self, index):
+            return tuple(value + torch.rand(()) / 100 for value in super().__getitem__(index))
+
+    reason = why_inconclusive(lambda: fit(Tabled(False), validation=DataLoader(Augmented(scored(24)), 4)))
+    assert "order of the validation samples" in reason

@@ -1,17 +1,18 @@
-"""From a gradient that differs to its cause, and the fix."""
+"""From a gradient that differs to its cause."""
 
 import math
 
 from lightning_ddp_guard.core.finding import Finding, Severity
+from lightning_ddp_guard.core.line import location
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import first_few, plural
 from lightning_ddp_guard.preflight import rules
-from lightning_ddp_guard.preflight.compare import activations, gradients
-from lightning_ddp_guard.preflight.compare.gradients import factor_text, near
+from lightning_ddp_guard.preflight.compare import activations, advice, gradients, losses
+from lightning_ddp_guard.preflight.compare.advice import Advice
+from lightning_ddp_guard.preflight.compare.gradients import GradientComparison, factor_text, near
 from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 
 ACCEPTED_BATCHNORM_SIZE = 16
-_GATHER = "lightning_ddp_guard.gather"
 
 
 class Diagnosis:
@@ -21,18 +22,23 @@ class Diagnosis:
         self.runs, self.ranks, self.one_process = runs, runs.ranks, runs.one_process
         self.index, self.comparison = next((i, c) for i, c in runs.comparisons.items() if c.differs)
         # In a fresh model all targets cost about the same, so a wrong weighting may show only later.
-        differing = [index for index, step in runs.steps_of_same_optimizer(self.index).items() if step.differs]
-        self.losses = next(filter(None, map(runs.differing_losses, differing)), None)
+        self.differing = [index for index, step in runs.steps_of_same_optimizer(self.index).items() if step.differs]
+        self.losses = next(filter(None, map(runs.differing_losses, self.differing)), None)
         self.steps = [record.steps[self.index] for record in self.ranks]
         self.reference = self.one_process.steps[self.index]
+        self.job, self.passes = self.ranks[0].job, self.steps[0].passes
         self.tensors = [tensor.name for tensor in self.comparison.worst()]
-        if self.one_process.reordered:
-            self.layer_difference = activations.first_local_batchnorm(self.steps[0].activations)
-        else:
-            limit = max(1e-3, 2 * self.comparison.tolerance)
-            self.layer_difference = activations.first_difference(
-                self.steps[0].activations, self.reference.activations, limit
-            )
+        self.backward_agrees = not runs.after_backward[self.index].differs
+        tolerance = max(1e-4, self.comparison.tolerance)
+        self.terms = losses.terms([step.passes for step in self.steps], self.reference.passes, tolerance)
+        self.layer_difference = None if self.backward_agrees else self._first_layer()
+
+    def _first_layer(self) -> activations.LayerDifference | None:
+        on_ranks, reordered = [step.activations for step in self.steps], self.one_process.reordered
+        if reordered and (batchnorm := activations.first_local_batchnorm(on_ranks[0])):
+            return batchnorm
+        limit, sizes = max(1e-3, 2 * self.comparison.tolerance), self.runs.batch_sizes(self.index)
+        return activations.first_difference(on_ranks, self.reference.activations, limit, sizes, reordered)
 
     @property
     def is_batchnorm(self) -> bool:
@@ -45,62 +51,103 @@ class Diagnosis:
     @property
     def has_other_signs(self) -> bool:
         """Whether anything but the gradient differs."""
-        return bool(self.layer_difference or self.losses or self._unreduced() or self._buffer())
+        signs = (self.layer_difference, self.losses, self.backward_agrees)
+        return bool(any(signs) or self._unreduced() or self._uneven_targets() or self._buffer())
 
     def finding(self) -> Finding:
         if self.is_batchnorm and (found := self._layer()):
             return found
-        return self._unreduced() or self._scale() or self._buffer() or self._layer() or self._loss_or_unknown()
+        causes = (self._unreduced, self._scale, self._later_change, self._uneven_targets, self._buffer, self._layer)
+        return next(filter(None, (cause() for cause in causes)), None) or self._coupled_loss() or self._unknown()
 
     def _say(
         self,
         rule: type[Rule],
         subject: str,
         message: str,
-        fix: str,
+        what_to_do: Advice,
         severity: Severity = "error",
         consequence: str = "",
     ) -> Finding:
         error = self.comparison.error
         size = f"is off by {error * 100:.3g}%" if math.isfinite(error) else "is not comparable in size"
         share = f"{len(self.tensors):,} of {plural(len(self.comparison.tensors), 'tensor')}"
-        consequence = consequence or f"The gradient {size}, in {share}."
-        step = len({step.batch for step in self.one_process.steps[: self.index + 1]}) - 1
-        return rule.finding(severity, subject, message, fix=fix, stage="parity", step=step, consequence=consequence)
+        return rule.finding(
+            severity,
+            subject,
+            f"{message} {what_to_do.seen}".strip(),
+            fix=what_to_do.fix,
+            stage="parity",
+            step=len({step.batch for step in self.one_process.steps[: self.index + 1]}) - 1,
+            consequence=consequence or f"The gradient {size}, in {share}.",
+            location=location(what_to_do.line, self.job.training_step),
+        )
 
     def _unreduced(self) -> Finding | None:
-        names = [name for name in self.tensors if len({step.gradients.get(name) for step in self.steps}) > 1]
+        names = [name for name in self.tensors if len({step.given.get(name) for step in self.steps}) > 1]
         if not names:
             return None
+        were_averaged = len({step.gradients.get(names[0]) for step in self.steps}) == 1
         return self._say(
             rules.GradientMismatch,
             names[0],
-            f"The ranks step with different gradients for {first_few(names)}: DDP did not average them.",
-            "create and unfreeze parameters before DDP wraps the model; in manual optimization call"
-            " self.manual_backward, and sync the last backward pass before a step",
+            f"The ranks step with different gradients for {first_few(names)}.",
+            advice.for_unreduced(names[0], self.job, self.passes, were_averaged),
         )
 
+    def _constant_factor(self, comparisons: dict[int, GradientComparison]) -> float | None:
+        factor, *others = (comparisons[i].constant_factor() if comparisons[i].differs else None for i in self.differing)
+        return factor if factor and all(other and near(other, factor) for other in others) else None
+
     def _scale(self) -> Finding | None:
-        alike = self.runs.steps_of_same_optimizer(self.index).values()
-        factors = [comparison.constant_factor() for comparison in alike if comparison.differs]
-        factor, ranks = factors[0], len(self.ranks)
-        if factor is None or not all(other and near(other, factor) for other in factors):
+        # Clipping bends a factor, so it is looked for ahead of that first.
+        both = (self.runs.after_backward, self.runs.comparisons)
+        comparisons, factor = next(((c, f) for c in both if (f := self._constant_factor(c))), (None, None))
+        if comparisons is None or factor is None:
             return None
-        if self.losses is None and self.reference.losses and factor < 1:
-            fix = f"the loss is equal, so a gather drops the other ranks' gradient: use {_GATHER}(x)"
-        elif near(factor, 1 / ranks):
-            fix = 'DDP averages over ranks: use a mean (reduction="mean"), and do not divide by the world size'
+        if self.backward_agrees:
+            what_to_do = advice.for_a_later_change(self.job, self.passes)
         else:
-            fix = "DDP already averages over ranks: leave the world size out of the loss and the gradients"
-        whole = not self.comparison.outliers(factor)
-        part = "" if whole else f" for {first_few(self.tensors)}"
+            on_the_way_back = advice.for_an_equal_loss(self.job, self.passes) if self._loss_is_equal else None
+            what_to_do = on_the_way_back or advice.for_a_factor(factor, self.job, self.passes, self.terms)
+        whole = not comparisons[self.index].outliers(factor)
+        names = [tensor.name for tensor in comparisons[self.index].worst()]
+        part = "" if whole else f" for {first_few(names)}"
         return self._say(
             rules.GradientScale,
-            "loss" if whole else self.tensors[0],
-            f"The ranks' gradient{part} is that of one process times {factor_text(factor, ranks)}.",
-            fix,
+            "loss" if whole else names[0],
+            f"The ranks' gradients{part} are those of one process times {factor_text(factor, len(self.ranks))}.",
+            what_to_do,
             consequence="The size of each update depends on the number of ranks.",
         )
+
+    @property
+    def _loss_is_equal(self) -> bool:
+        return self.losses is None and bool(self.reference.passes.losses)
+
+    def _later_change(self) -> Finding | None:
+        if not self.backward_agrees:
+            return None
+        message = f"The ranks' gradients for {first_few(self.tensors)} are not those of one process."
+        return self._say(
+            rules.GradientMismatch, self.tensors[0], message, advice.for_a_later_change(self.job, self.passes)
+        )
+
+    def _uneven_targets(self) -> Finding | None:
+        """Totals that add up prove that no layer matters, whatever it makes of padding."""
+        if any(term.couples_samples for term in self.terms):
+            return None
+        for term in self.terms:
+            if counts := term.uneven_counts():
+                shares = ", ".join(f"{count / (sum(counts) or 1):.1%}" for count in counts[:8])
+                return self._say(
+                    rules.BatchCoupledLoss,
+                    self._loss_name,
+                    f"Each rank averages its loss over its own targets, and they are uneven: the ranks have {shares}"
+                    " of them. DDP weighs all ranks alike, so a target counts for more where there are few.",
+                    advice.for_uneven_targets(term, max(self.ranks[0].accumulation) > 1),
+                )
+        return None
 
     def _buffer(self) -> Finding | None:
         for tensor in gradients.distances(self.runs.store, self.reference.buffers, self.steps[0].buffers):
@@ -110,45 +157,54 @@ class Diagnosis:
                     tensor.name,
                     "The gradients agreed until this buffer, equal at the start, came to differ from one"
                     " process's. It seems to be updated from one rank's samples only.",
-                    f"update it from {_GATHER}(x); with lightly, pass gather_distributed=True",
+                    advice.for_a_buffer(tensor.name, self.job, self.passes),
                 )
         return None
 
     def _layer(self) -> Finding | None:
         if (found := self.layer_difference) is None or found.kind == "loss":
             return None
-        gap = "" if math.isnan(found.gap) else f" Rank 0's first sample is off by {found.gap * 100:.3g}% here."
+        gap = "" if math.isnan(found.gap) else f" A sample of rank {found.rank} is off by {found.gap * 100:.3g}% here."
         severity: Severity = "error"
-        if found.module in self.ranks[0].replaced_layers:
+        if self.job.asks_for_sync_batchnorm and found.module in self.job.batchnorms_with_own_forward:
             message = f"sync_batchnorm=True replaced this layer and dropped its forward.{gap}"
-            fix = "drop the flag and call lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm(model)"
+            what_to_do = advice.for_batchnorm(found, self.job)
         elif found.kind == "batchnorm":
             message = f"BatchNorm takes its statistics from a rank's own {found.rows} samples.{gap}"
-            fix = "Trainer(sync_batchnorm=True), or accept it with --accept-batchnorm"
+            what_to_do = advice.for_batchnorm(found, self.job)
             if found.rows >= ACCEPTED_BATCHNORM_SIZE:
                 message += f" With {ACCEPTED_BATCHNORM_SIZE} samples a rank or more this is commonly accepted."
                 severity = "warning"
         else:
             what = "The input that the step gives this module" if found.kind else "This module's output"
             message = f"{what} for a sample depends on the rest of the rank's batch.{gap}"
-            fix = f"take batch statistics over {_GATHER}(x), and mask padding out"
-        return self._say(rules.BatchCoupledLayer, found.module, message, fix, severity)
+            what_to_do = advice.for_a_layer(found, self.passes)
+        return self._say(rules.BatchCoupledLayer, found.module, message, what_to_do, severity)
 
-    def _loss_or_unknown(self) -> Finding:
-        if losses := self.losses:
-            layers = "" if self.one_process.reordered else "The layers agree, but the loss depends on the batch: "
-            return self._say(
-                rules.BatchCoupledLoss,
-                self.layer_difference.module if self.layer_difference else "loss",
-                f"{layers}{len(self.ranks)} ranks average {losses[0]:.6g} where one process gets {losses[1]:.6g}.",
-                f"compute the loss on {_GATHER}(features); for a mean over tokens or other targets, return"
-                " lightning_ddp_guard.global_mean(summed_loss, count)",
-            )
-        equal = "The loss is equal, but the" if self.reference.losses else "The"
+    @property
+    def _loss_name(self) -> str:
+        found = self.layer_difference
+        return found.module if found and found.kind == "loss" else "loss"
+
+    def _coupled_loss(self) -> Finding | None:
+        coupling = next((term for term in self.terms if term.couples_samples), None)
+        if self.losses is None or (self.terms and not coupling and self.passes.later_collectives):
+            return None  # where the job rescales its gradients, the value of its loss need not be one process's
+        on_ranks, alone = self.losses
+        layers = "" if self.one_process.reordered else "The layers agree, but the loss depends on the batch: "
+        return self._say(
+            rules.BatchCoupledLoss,
+            self._loss_name,
+            f"{layers}{len(self.ranks)} ranks average {on_ranks:.6g} where one process gets {alone:.6g}.",
+            advice.for_a_coupled_loss(coupling, self.passes),
+        )
+
+    def _unknown(self) -> Finding:
+        equal = "The loss is equal, but the" if self._loss_is_equal else "The"
+        fix = "look for a tensor hook, an autograd Function or the like that changes a gradient by a rank's own values"
         return self._say(
             rules.GradientMismatch,
             self.tensors[0],
             f"{equal} gradient of {first_few(self.tensors)} differs from one process's.",
-            f"look for a collective that drops gradient, such as all_gather, and use {_GATHER}(x); or for"
-            " code that changes a gradient before DDP has averaged it",
+            advice.for_an_equal_loss(self.job, self.passes) or Advice(fix, self.job.edits_gradients),
         )

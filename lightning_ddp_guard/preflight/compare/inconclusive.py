@@ -8,6 +8,10 @@ from lightning_ddp_guard.preflight.compare.gradients import GradientComparison
 from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 
 _LARGEST_ROUNDING = 0.03  # most faults start at about 0.05
+DRAWS_APART = (
+    "draws random numbers other than dropout, and they are not the same on the ranks and in one process. Draw"
+    " them in the dataset, or switch them off for this check."
+)
 
 
 def _too_noisy(comparison: GradientComparison) -> str:

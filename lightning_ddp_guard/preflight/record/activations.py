@@ -14,7 +14,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.preflight.record.batches import shapes_in, tensors_in
 from lightning_ddp_guard.preflight.record.observations import ActivationSample
-from lightning_ddp_guard.preflight.record.places import forward_of, line_in_fit
+from lightning_ddp_guard.preflight.record.places import definition_of, line_in_fit
 from lightning_ddp_guard.taps.layers import BatchNorm
 
 MAX_ACTIVATIONS = 4000  # for each step
@@ -84,7 +84,7 @@ class ActivationSampler:
         self.running = self.running[:-1] if is_output else [*self.running, name]
         if len(self._activations) >= MAX_ACTIVATIONS:
             return
-        line = forward_of(type(module)) or line_in_fit()
+        line = definition_of(type(module).forward) or line_in_fit()
         activation = ActivationSample(name, is_output, (), None, _kind(module), line=line)
         # A packed sequence is sorted by length, so its corner is another sample's in a larger batch.
         packed = isinstance(value, tuple) and any(isinstance(v, PackedSequence) for v in (value, *value))
@@ -99,6 +99,12 @@ class ActivationSampler:
     def _with_values(self, activation: ActivationSample, tensor: Tensor) -> ActivationSample:
         corner, values = _corner(tensor), tensor.detach().float().nan_to_num(0, 0, 0)
         sizes = enumerate(tensor.shape[:2]) if tensor.numel() else ()
-        dims = (dim for dim, size in sizes if size <= self._max_rows and (dim == 0 or size in self._batch_sizes))
-        rows = {dim: _rows(values, dim) for dim in dims}
-        return replace(activation, shape=tuple(tensor.shape), corner=corner, rows=rows, norm=float(values.norm()))
+        dims = [dim for dim, size in sizes if size <= self._max_rows and (dim == 0 or size in self._batch_sizes)]
+        return replace(
+            activation,
+            shape=tuple(tensor.shape),
+            corner=corner,
+            rows={dim: _rows(values, dim) for dim in dims},
+            first_positions={dim: _rows(values.select(1 - dim, 0), 0) for dim in dims if values.dim() > 2},
+            norm=float(values.norm()),
+        )

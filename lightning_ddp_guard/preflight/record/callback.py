@@ -12,12 +12,12 @@ from lightning_ddp_guard.frameworks.trainer import parity as internals
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer
 from lightning_ddp_guard.preflight.record import randomness
 from lightning_ddp_guard.preflight.record.activations import ActivationSampler
-from lightning_ddp_guard.preflight.record.records import OptimizerStep, ProcessRecord, ProcessSpec, TensorKeys
-from lightning_ddp_guard.preflight.record.store import DiskStore, digest, pack
 from lightning_ddp_guard.preflight.record.optimizers import StepWatcher
 from lightning_ddp_guard.preflight.record.passes import BackwardPasses
-from lightning_ddp_guard.taps.tap import Account, Meter, Taps
+from lightning_ddp_guard.preflight.record.records import OptimizerStep, ProcessRecord, ProcessSpec, TensorKeys
+from lightning_ddp_guard.preflight.record.store import DiskStore, digest, pack
 from lightning_ddp_guard.taps.layers import NormWithStatistics
+from lightning_ddp_guard.taps.tap import Account, Meter, Taps
 
 
 class RecordingCallback(Callback):

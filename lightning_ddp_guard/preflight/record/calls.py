@@ -57,7 +57,6 @@ def watch_logging(taps: Taps, trainer: Trainer, calls: dict[str, LogCall]) -> No
             own_group=given.get("sync_dist_group") is not None,
             sums=str(getattr(reduction, "__name__", reduction)).lower() == "sum",
             is_object=isinstance(value, Metric),
-            for_each_batch=any(frame.code.co_name == "validation_step" for frame in frames_in_fit()),
         )
 
     taps.after(owner, "log", logged)

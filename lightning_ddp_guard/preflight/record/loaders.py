@@ -2,19 +2,14 @@
 
 import copy
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import cast
 
 from torch.utils.data import DataLoader
 
-from lightning_ddp_guard.preflight.record.batches import Unjoinable, concatenate, shapes_in, starts_with
-from lightning_ddp_guard.preflight.record.randomness import SharedRandomStream, stream_state
+from lightning_ddp_guard.preflight.record.randomness import SharedRandomStream
 from lightning_ddp_guard.preflight.record.records import (
-    VALIDATION_BATCHES,
-    LoaderLog,
-    NotComparable,
-    ProcessRecord,
     RecordedBatch,
 )
 from lightning_ddp_guard.preflight.record.store import DiskStore, try_to_pack

@@ -18,6 +18,7 @@ class ActivationSample:
     corner: torch.Tensor | None  # the leading one
     kind: str  # "loss", "batchnorm" (unsynchronised, in training mode) or ""
     rows: dict[int, torch.Tensor] = field(default_factory=dict)  # by dimension: a few sums for each of its entries
+    first_positions: dict[int, torch.Tensor] = field(default_factory=dict)  # likewise, for padded sequences
     norm: float = 0.0
     line: Line | None = None
 
@@ -31,7 +32,6 @@ class Reduction:
     value: float
     total: float  # of a mean, before it was divided; otherwise the value
     magnitude: float  # the total without signs, to which rounding is proportional
-    size: int  # of the tensor
     slope: float = 0.0  # of the loss by the value
     linear: bool = False  # on its way it is only scaled and added
 
@@ -80,7 +80,6 @@ class LogCall:
     own_group: bool = False
     sums: bool = False
     is_object: bool = False
-    for_each_batch: bool = False
 
 
 @dataclass
@@ -88,6 +87,7 @@ class JobFacts:
     """How the job is set up, and where."""
 
     outside_reducer: list[str] = field(default_factory=list)  # trained, but unknown to DDP
+    manual_optimization: bool = False
     has_comm_hook: bool = False
     static_graph: bool = False
     asks_for_sync_batchnorm: bool = False

@@ -4,10 +4,8 @@ import ast
 import functools
 import inspect
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
-
-from torch import nn
 
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.frameworks.trainer import parity as internals
@@ -30,9 +28,9 @@ def line_in_fit() -> Line | None:
 
 
 @functools.cache
-def forward_of(kind: type[nn.Module]) -> Line | None:
-    """None for torch's own layers."""
-    code = getattr(forward := inspect.unwrap(kind.forward), "__code__", None)
+def definition_of(forward: Callable[..., object]) -> Line | None:
+    """None for torch's own functions."""
+    code = getattr(forward := inspect.unwrap(forward), "__code__", None)
     if code is None or not stack.is_users(forward.__module__, code.co_filename):
         return None
     return Line(os.path.abspath(code.co_filename), code.co_firstlineno, code.co_name)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
-from lightning_ddp_guard.taps.ddp import has_comm_hook
-from lightning_ddp_guard.preflight.record.observations import CollectiveCall
 from lightning_ddp_guard.preflight.record import calls, loaders, optimizers, places, torch_internals
 from lightning_ddp_guard.preflight.record.callback import RecordingCallback
+from lightning_ddp_guard.preflight.record.observations import CollectiveCall
 from lightning_ddp_guard.preflight.record.records import LoaderLog
+from lightning_ddp_guard.taps.ddp import has_comm_hook
 
 
 class RankRecorder(RecordingCallback):
@@ -39,6 +39,7 @@ class RankRecorder(RecordingCallback):
             reduced = {id(parameter) for parameter in self._reduced}
             trained = {name for step in self.record.steps for name in step.given}
             job.outside_reducer = [n for n, p in self.parameters().items() if n in trained and id(p) not in reduced]
+            job.manual_optimization = not self.trainer.lightning_module.automatic_optimization
             if isinstance(wrapper, DistributedDataParallel):
                 job.has_comm_hook, job.static_graph = has_comm_hook(wrapper), wrapper.static_graph
             places.read_source(self.trainer, self.record)

@@ -17,9 +17,11 @@ _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Alias", "View", "Squ
 _LINEAR |= {"Stack", "Select", "Mean", "Sum", "NanToNum"}
 
 
-def _measure(func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], value: float) -> Reduction:
+def _measure(
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], value: float
+) -> Reduction:
     tensor, name = cast(Tensor, args[0]), getattr(func, "__name__", "")
-    other = Reduction(line_in_fit(), "other", value, value, abs(value), tensor.numel())
+    other = Reduction(line_in_fit(), "other", value, value, abs(value))
     if name in ("mean", "nanmean", "sum", "nansum"):
         total, magnitude = float(tensor.double().nansum()), float(tensor.double().abs().nansum())
         return replace(other, kind="sum" if "sum" in name else "mean", total=total, magnitude=magnitude)
@@ -52,7 +54,9 @@ class Reductions:
         self._made: list[tuple[Reduction, Node | None]] = []
         self._slopes: dict[int, float] = {}
 
-    def see(self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], result: object) -> None:
+    def see(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], result: object
+    ) -> None:
         if not (isinstance(result, Tensor) and result.grad_fn and not result.dim() and result.is_floating_point()):
             return
         if not (args and isinstance(tensor := args[0], Tensor) and tensor.dim()) or len(self._made) >= MAX_REDUCTIONS:

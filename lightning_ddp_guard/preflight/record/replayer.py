@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
 from lightning_ddp_guard.preflight.record import loaders, optimizers, torch_internals
-from lightning_ddp_guard.preflight.record.joining import LoaderReplay
 from lightning_ddp_guard.preflight.record.callback import RecordingCallback
+from lightning_ddp_guard.preflight.record.joining import LoaderReplay
 from lightning_ddp_guard.preflight.record.records import NotComparable
 
 _NUDGE = 5e-6
