@@ -40,7 +40,7 @@ def test_a_constant_factor_is_named(loss, ranks, factor):
     finding = only_finding(lambda: fit(Model(loss)), ranks=ranks)
     assert (finding.rule, finding.subject, finding.stage) == ("gradient-scale", "loss", "parity")
     assert factor in finding.message
-    assert ('reduction="sum"' if loss is summed else "world_size") in source_at(finding)
+    assert ('reduction="sum"' if loss is summed else "def training_step") in source_at(finding)
 
 
 def test_a_mean_fixes_the_factor():

@@ -143,7 +143,8 @@ def _failure(error: BaseException, precision: FullPrecision) -> Failure:
         message = "" if isinstance(error.code, int) else str(error.code)
         return Failure(f"exited with status {1 if message else error.code}", message)
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if frame.filename != __file__ and "runpy" not in frame.filename]
+    ours = str(Path(__file__).parents[1])
+    shown.stack[:] = [f for f in shown.stack if not f.filename.startswith(ours) and "runpy" not in f.filename]
     place = f" at {Path(shown.stack[-1].filename).name}:{shown.stack[-1].lineno}" if shown.stack else ""
     summary = f"raised {type(error).__name__}{place}"
     return Failure(summary, "".join(shown.format()), precision_was_changed=precision.changed_dtypes_or_scaling)
