@@ -1,7 +1,5 @@
 """Small jobs, written for eight GPUs, from parts that each test swaps."""
 
-import linecache
-
 import lightning.pytorch as pl
 import torch
 import torch.nn.functional as F
@@ -67,11 +65,6 @@ def fit(model, train=None, validation=None, **options):
 
 def compare(job, **options):
     return check(UserScript(job), ParityOptions(timeout=60, **options), lambda _: None)
-
-
-def source_at(finding):
-    file, _, number = finding.location.rpartition(":")
-    return linecache.getline(file, int(number)).strip()
 
 
 def _story(outcome):

@@ -17,8 +17,8 @@ from parity.kit import (
     pad,
     points,
     sentences,
-    source_at,
 )
+from support.ranks import source_at
 from torch import nn
 from torch.utils.data import DataLoader
 

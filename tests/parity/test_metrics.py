@@ -6,7 +6,8 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from parity.kit import Model, classify, fit, matches, only_finding, points, source_at, why_inconclusive
+from parity.kit import Model, classify, fit, matches, only_finding, points, why_inconclusive
+from support.ranks import source_at
 from torch.utils.data import DataLoader
 
 import lightning_ddp_guard as guard

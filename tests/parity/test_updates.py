@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy
-from parity.kit import Model, classify, fit, matches, only_finding, source_at
+from parity.kit import Model, classify, fit, matches, only_finding
+from support.ranks import source_at
 
 import lightning_ddp_guard as guard
 

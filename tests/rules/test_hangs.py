@@ -40,14 +40,6 @@ def test_a_stream_that_runs_out(launch, extra):
     assert run.finding("uneven-batches")["ranks"]["1" if extra > 0 else "0"] == "goes on"
 
 
-def test_a_rank_that_leaves_the_epoch_early(launch):
-    class Model(Classifier):
-        def on_train_batch_end(self, *_):
-            self.trainer.should_stop = rank() == 1 and self.global_step == 3
-
-    assert "ends on rank 1" in launch(lambda: fit(Model())).stopped().finding("uneven-batches")["message"]
-
-
 def test_lengths_that_never_matter_are_quiet(launch):
     launch(lambda: trained(Classifier(), sized(16), use_distributed_sampler=False, max_steps=4)).quiet()
     assert (

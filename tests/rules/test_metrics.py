@@ -2,29 +2,10 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
-from support.jobs import FIX, Classifier, Rows, Validating, fit, held_out, make_trainer, shuffled, trained
+from support.jobs import FIX, Classifier, Rows, Validating, evaluating, fit, held_out, make_trainer, shuffled, trained
 from support.ranks import rank
 
 import lightning_ddp_guard as guard
-
-
-def evaluating(step=None, end=None, **metrics):
-    class Model(Classifier):
-        def validation_step(self, batch, index, dataloader_idx=0):
-            self.seen.setdefault(f"val{dataloader_idx}", []).extend(batch[2].tolist())
-            if step:
-                step(self, batch)
-
-        def on_validation_epoch_end(self):
-            if end:
-                end(self)
-
-        test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
-
-    model = Model()
-    for name, metric in metrics.items():
-        setattr(model, name, metric)
-    return model
 
 
 def log_mean(sync, name="mean"):

@@ -115,6 +115,27 @@ class Scheduled(Classifier):
         return [optimizer], [{"scheduler": self.make(optimizer), "interval": "step"}]
 
 
+def evaluating(step=None, end=None, **metrics):
+    """`step(model, batch)` and `end(model)` serve validation and test."""
+
+    class Model(Classifier):
+        def validation_step(self, batch, index, dataloader_idx=0):
+            self.seen.setdefault(f"val{dataloader_idx}", []).extend(batch[2].tolist())
+            if step:
+                step(self, batch)
+
+        def on_validation_epoch_end(self):
+            if end:
+                end(self)
+
+        test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    model = Model()
+    for name, metric in metrics.items():
+        setattr(model, name, metric)
+    return model
+
+
 def make_trainer(guarded=None, stock=False, **options):
     """`guarded` holds the strategy's arguments."""
     strategy = (pl.strategies.DDPStrategy if stock else guard.DDPGuardStrategy)(**guarded or {})

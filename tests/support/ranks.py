@@ -2,6 +2,7 @@
 
 import gc
 import json
+import linecache
 import multiprocessing
 import os
 import pickle
@@ -54,6 +55,12 @@ def world():
 def join_group():
     """For tests that need a process group and no Trainer."""
     dist.init_process_group("gloo", rank=rank(), world_size=world())
+
+
+def source_at(finding):
+    """The code at the location of a `Finding`, or of one from a report."""
+    file, _, number = (finding["location"] if isinstance(finding, dict) else finding.location).rpartition(":")
+    return linecache.getline(file, int(number)).strip()
 
 
 @dataclass

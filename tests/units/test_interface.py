@@ -59,6 +59,13 @@ def test_every_rule_is_documented_checked_and_tested(rule):
     assert re.search(f"[\"']{rule.id}[\"']", tests)
 
 
+def test_every_fix_is_tried():
+    tests = "".join(path.read_text() for path in Path(__file__).parents[1].glob("fixes/test_*.py"))
+    tried = set(re.findall(r'prove\(\s*"([a-z-]+)"', tests))
+    # Parity's fixes are tried with its causes, and a measurement stays whatever is done about it.
+    assert {rule.id for rule in RULES.values() if rule.family != "parity"} - tried == {"scaling-efficiency"}
+
+
 def test_a_schema_1_report_opens_whole():
     path = STORED / "report-schema-1.json"
     stored, opened = json.loads(path.read_text()), files.read_json(str(path)).to_dict()
