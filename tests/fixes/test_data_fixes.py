@@ -96,7 +96,7 @@ def test_a_stream_sharded_by_worker(prove):
 def test_a_predicted_stream_sharded_by_rank(prove):
     def job(fixed):
         model = Classifier()
-        model.predict_step = lambda batch, index: batch[2]
+        model.predict_step = lambda batch, *_: batch[2]
         return [torch.cat(make_trainer().predict(model, DataLoader(Feed(by_rank=fixed), 8))).tolist()]
 
     prove("duplicated-data", job, "shard the stream by rank", each_once())
@@ -184,7 +184,7 @@ def test_a_seed_for_each_ranks_steps(prove):
 def test_a_seed_for_each_ranks_predictions(prove):
     def job(fixed):
         model = Classifier()
-        model.predict_step = lambda batch, index: model(torch.randn(8, 6))
+        model.predict_step = lambda batch, *_: model(torch.randn(8, 6))
         if fixed:
             model.on_predict_start = lambda: torch.manual_seed(7 + model.global_rank)
         return torch.cat(make_trainer().predict(model, held_out())).tolist()

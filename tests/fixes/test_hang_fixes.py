@@ -43,7 +43,7 @@ class ReturnsMinusOne(Stopping):
 
 @pytest.mark.parametrize(
     ("kind", "printed", "at"),
-    [(SetsShouldStop, "set should_stop", "should_stop = True"), (ReturnsMinusOne, "return -1", "on_train_batch_start")],
+    [(SetsShouldStop, "set should_stop", "should_stop = True"), (ReturnsMinusOne, "return -1", "return -1")],
 )
 def test_a_stop_that_is_decided_together(prove, kind, printed, at):
     def job(fixed):
@@ -140,7 +140,7 @@ def test_a_skipped_batch_that_keeps_its_graph(prove):
 
         fit(Model())
 
-    prove("disconnected-loss", job, "return 0 * loss", at="def training_step")
+    prove("disconnected-loss", job, "return 0 * loss", at="requires_grad=True")
 
 
 def test_as_many_devices_as_processes(prove):

@@ -7,6 +7,7 @@ import pytest
 from lightning_ddp_guard.checks.hangs.judges.batches import EpochLength, judge_lengths, judge_running_out
 from lightning_ddp_guard.checks.hangs.judges.standstill import judge_standstill
 from lightning_ddp_guard.core.judge import Settings
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.options import Options
 from lightning_ddp_guard.core.status import EpochPlace, IssuedCollective, RankStatus, Wait, Whereabouts
 from lightning_ddp_guard.peers.rounds import rounds_to_release
@@ -14,10 +15,10 @@ from lightning_ddp_guard.peers.rounds import rounds_to_release
 STILL = RankStatus(stage="fit", place="training_step", idle=11)
 
 
-def issued(*calls, ddp=0, line="train.py:9", **fields):
+def issued(*calls, ddp=0, line=9, **fields):
     """A rank whose host has run on to `line`. After its calls came `ddp` collectives that no Python code issued."""
-    log = [IssuedCollective(number, name, "", f"train.py:{number}") for number, name in enumerate(("", *calls))]
-    where = Whereabouts(line=line, issued={"0": log})
+    log = [IssuedCollective(number, name, "", Line("train.py", number)) for number, name in enumerate(("", *calls))]
+    where = Whereabouts(line=Line("train.py", line), issued={"0": log})
     return replace(STILL, enqueued={"0": len(calls) + ddp}, whereabouts=where, **fields)
 
 
@@ -26,7 +27,7 @@ def diagnose(*statuses, **options):
 
 
 def test_a_mismatch_is_proven_from_what_was_enqueued_wherever_the_hosts_wait():
-    alarm = diagnose(issued("broadcast", "all_reduce", "barrier"), issued("broadcast", "all_gather", line="train.py:7"))
+    alarm = diagnose(issued("broadcast", "all_reduce", "barrier"), issued("broadcast", "all_gather", line=7))
     assert alarm.fatal and alarm.finding.subject == "all_reduce against all_gather"
     assert alarm.finding.ranks["1"].startswith("issued all_gather at train.py:2")
     assert alarm.finding.ranks["1"].endswith("train.py:7")

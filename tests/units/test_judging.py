@@ -59,9 +59,9 @@ def test_ten_thousand_tensors_on_a_thousand_ranks_fit_one_screen():
 def test_a_rule_keeps_ten_findings_and_the_gravest_for_a_subject():
     report = Report(2)
     for number in range(50):
-        report.add(Finding("unsynced-metric", "warning", f"key{number}", "differs"))
-    assert report.add(Finding("unsynced-metric", "info", "key0", "differs")) is None
-    assert report.add(Finding("unsynced-metric", "error", "key0", "differs"))
+        report.add(Finding("rank-local-state", "warning", f"key{number}", "differs"))
+    assert report.add(Finding("rank-local-state", "info", "key0", "differs")) is None
+    assert report.add(Finding("rank-local-state", "error", "key0", "differs"))
     assert report.severity_counts() == {"warning": 9, "error": 1}
 
 

@@ -11,6 +11,7 @@ from lightning_ddp_guard.checks.loss.judges import (
     judge_lone_disconnection,
 )
 from lightning_ddp_guard.checks.loss.rules import DisconnectedLoss, UnevenAccumulation
+from lightning_ddp_guard.checks.loss.weights import terms
 from lightning_ddp_guard.core.events import BackwardStarts, OptimizerSteps, Point, WatchedBatchStarts
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.line import Line
@@ -73,6 +74,7 @@ class BackwardPasses(Observer):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._passes = self._at_step = 0
+        self._share = 0.0
         if self.job.automatic_optimization:  # then passes do not pile up from batch to batch
             self.listen(WatchedBatchStarts, lambda _: self._count_until(self.batch_taps))
         else:
@@ -82,12 +84,14 @@ class BackwardPasses(Observer):
         self.listen(BackwardStarts, self._backward_starts, taps)
         self.listen(OptimizerSteps, self._optimizer_steps, taps)
 
-    def _backward_starts(self, _: BackwardStarts) -> None:
+    def _backward_starts(self, event: BackwardStarts) -> None:
         self._passes += 1
+        if self.progress.watching and not self.job.automatic_optimization:
+            self._share = next((term.weight * term.targets for term in terms(event.loss)), 0.0)
 
     def _optimizer_steps(self, _: OptimizerSteps) -> None:
         self._at_step, self._passes = self._passes or self._at_step, 0
 
     def observe(self, point: Point) -> Iterator[PassesOfAStep]:
         if point is Point.BATCH and self._at_step:
-            yield PassesOfAStep(self._at_step)
+            yield PassesOfAStep(self._at_step, self._share)

@@ -1,5 +1,6 @@
 """What each rank's loss was made of, and what follows from that."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -46,12 +47,15 @@ def judge_lone_disconnection(statuses: Mapping[int, RankStatus], settings: Setti
 
 class PassesOfAStep(Record):
     count: int
+    share: float = 0.0  # what the latest pass's mean was multiplied by; 0 where that was not read
 
 
 @judges(PassesOfAStep, UnevenAccumulation)
 def judge_passes(records: Sequence[PassesOfAStep], settings: Settings) -> Outcomes:
-    if not ranks.agree(records):
-        yield rules.uneven_accumulation([record.count for record in records])
+    counts = [record.count for record in records]
+    even_share = len(counts) / sum(counts)
+    if not ranks.agree(counts) and not all(math.isclose(r.share, even_share, rel_tol=1e-3) for r in records):
+        yield rules.uneven_accumulation(counts)
 
 
 class GradientStops(Record):
@@ -102,6 +106,7 @@ class WeightGaps(Memo):
 class LossTerms(Record):
     passes: Sequence[Sequence[Term]]  # none at the end of the fit
     manual: bool
+    accumulates: bool
     past: WeightGaps = WeightGaps()
 
 
@@ -115,9 +120,9 @@ def judge_weights(records: Sequence[LossTerms], settings: Settings) -> Outcomes:
     if not known.gaps or (grave and len(known.gaps) < STEPS_BEFORE_WARNING and not run_is_over):
         yield Undecided(UnevenLossWeight)
     elif known.counts and gap >= NO_GAP:
-        yield rules.uneven_loss_weight(
-            "warning" if grave else "info", gap, known.counts, records[0].manual, settings.words
-        )
+        severity: Severity = "warning" if grave else "info"
+        first = records[0]
+        yield rules.uneven_loss_weight(severity, gap, known.counts, first.manual, first.accumulates, settings.words)
 
 
 def _with_this_step(records: Sequence[LossTerms]) -> WeightGaps:

@@ -42,7 +42,8 @@ class UnevenAccumulation(Rule, family=FAMILY):
     """Ranks run different numbers of backward passes for one step.
 
     A note, under manual optimization. It is legal when only the last pass is synced, but each rank gets the
-    same weight, so a piece counts for less on a rank that has more of them.
+    same weight, so a piece counts for less on a rank that has more of them. It is quiet where the loss is seen
+    to be divided as the fix says.
 
     Fix: if every piece should count alike, divide each loss by the mean number of pieces over the ranks.
     """
@@ -84,11 +85,11 @@ def gather_without_gradient(operation: str, line: Line | None) -> Finding:
 
 
 def uneven_loss_weight(
-    severity: Severity, gap: float, counts: Sequence[Sequence[float]], manual: bool, words: Wording
+    severity: Severity, gap: float, counts: Sequence[Sequence[float]], manual: bool, accumulates: bool, words: Wording
 ) -> Finding:
     across = "Ranks" if not ranks.agree(counts) else "Micro-batches"
     fix = 'make the loss lightning_ddp_guard.global_mean(summed_loss, target_count), with reduction="sum"'
-    if manual or len(counts[0]) > 1:  # by hand, ranks may run unequal numbers of passes, and a collective in each hangs
+    if manual or accumulates:  # by hand, ranks may run unequal numbers of passes, and a collective in each hangs
         fix = (
             "keep a mean = lightning_ddp_guard.AccumulatedMean(); make each loss mean(summed_loss, target_count), with"
             f' reduction="sum"; and {Wording().rescale_mean if manual else words.rescale_mean}'

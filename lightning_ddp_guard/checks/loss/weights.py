@@ -49,14 +49,15 @@ class LossWeights(Observer):
             self._passes.append(list(islice(terms(event.loss), MAX_TERMS)))
 
     def observe(self, point: Point) -> Iterator[LossTerms]:
+        accumulates = self.job.limits.accumulation > 1
         if point is Point.BATCH:
             passes = self._passes
             # The first batch is audited in the middle of its window, which is compared whole later.
-            self._passes = passes[:] if self.progress.count == 1 and self.job.limits.accumulation > 1 else []
+            self._passes = passes[:] if self.progress.count == 1 and accumulates else []
             if passes and all(passes):
-                yield LossTerms(passes, self._manual, self._past)
+                yield LossTerms(passes, self._manual, accumulates, self._past)
         elif point is Point.FIT_END:
-            yield LossTerms([], self._manual, self._past)
+            yield LossTerms([], self._manual, accumulates, self._past)
 
     def hear(self, message: Message | Memo) -> None:
         if isinstance(message, WeightGaps):
