@@ -1,3 +1,6 @@
+import time
+from pathlib import Path
+
 import pytest
 import torch
 import torchmetrics
@@ -33,10 +36,30 @@ def test_a_key_from_the_training_epoch_end_hook(launch):
             self.log("mine", float(rank()), rank_zero_only=True)
 
     run = launch(lambda: trained(Model()))
-    assert {f["subject"]: f["severity"] for f in run.findings("unsynced-metric")} == {
-        "ids": "warning",
-        "epoch_time": "info",
-    }
+    graded = {f["subject"]: f["severity"] for f in run.findings("unsynced-metric")}
+    assert graded == {"ids": "warning", "epoch_time": "info"}
+
+
+def test_a_value_is_graded_by_its_source_and_not_by_its_name(launch):
+    class Model(Classifier):
+        def validation_step(self, batch, index):
+            self.log("time_to_event", self.loss(batch), batch_size=8)
+            self.log("lap", time.perf_counter() % 1, batch_size=8)
+
+    run = launch(lambda: trained(Model(), None, held_out()))
+    graded = {f["subject"]: f["severity"] for f in run.findings("unsynced-metric")}
+    assert graded == {"time_to_event": "warning", "lap": "info"}
+
+
+@pytest.mark.parametrize(("ignore", "kept"), [([], range(10)), (["unsynced-metric:key[0-6]"], range(7, 10))])
+def test_many_keys_are_one_finding_and_globs_apply_to_each(launch, ignore, kept):
+    def step(model, batch):
+        model.log_dict({f"key{number}": batch[0].mean() + number for number in range(10)}, batch_size=8)
+
+    run = launch(lambda: trained(evaluating(step), None, held_out(), guarded={"ignore": ignore}))
+    (finding,) = run.findings("unsynced-metric")
+    assert finding["subjects"] == [f"key{number}" for number in kept] and "key9" in finding["message"]
+    assert run.logs[0].count("warning[unsynced-metric]") == 1
 
 
 def test_a_score_is_never_averaged(launch):
@@ -240,3 +263,49 @@ def test_unreset_metric(launch, reset):
 
     subjects = [finding["subject"] for finding in launch(job).finished().findings("unreset-metric")]
     assert subjects == (["count"] if reset == "never" else [])
+
+
+class Counting(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.count, self.mine = torchmetrics.SumMetric(), 0
+
+    def test_step(self, batch, index):
+        self.count.update(len(batch[0]))
+        self.mine += len(batch[0])
+
+    def everyones(self):
+        return self.all_gather(self.mine).sum().float()
+
+    def on_test_epoch_end(self):
+        reduced = torch.tensor(float(self.mine))
+        torch.distributed.all_reduce(reduced)
+        totals = {"computed": self.count.compute(), "local": float(self.mine)}
+        self.log("helper", self.everyones(), sync_dist=True, reduce_fx="sum")
+        self.log("reduced", reduced, sync_dist=True, reduce_fx=torch.sum)
+        self.log("computed", totals["computed"], sync_dist=True, reduce_fx="sum")
+        self.log("local", totals["local"], sync_dist=True, reduce_fx="sum")
+        self.log("share", self.mine / self.everyones(), sync_dist=True, reduce_fx="sum")
+        self.log("averaged", self.everyones(), sync_dist=True)
+
+
+def test_double_synced_metric_names_the_keys_that_are_too_large(launch):
+    run = launch(lambda: make_trainer().test(Counting(), held_out())[0]).finished()
+    too_large = {name for name, value in run.results[0].items() if value == 64}
+    assert set(run.finding("double-synced-metric")["subjects"]) == too_large == {"helper", "reduced", "computed"}
+
+
+GATHERED = {
+    "strings beside scores": (lambda batch: {"score": batch[0], "name": [str(i) for i in batch[2].tolist()]}, True),
+    "results by id": (lambda batch: {int(i): row for i, row in zip(batch[2], batch[0])}, True),
+    "paths": (lambda batch: [Path(f"{i}.png") for i in batch[2].tolist()], True),
+    "a label that all ranks share": (lambda batch: {"score": batch[0], "split": "val"}, False),
+    "numbers": (lambda batch: batch[2].tolist(), False),
+}
+
+
+@pytest.mark.parametrize("name", GATHERED)
+def test_ungathered_objects(launch, name):
+    make, fires = GATHERED[name]
+    run = launch(lambda: make_trainer().test(evaluating(lambda m, batch: m.all_gather(make(batch))), held_out()))
+    assert run.finished().status("ungathered-objects") == ("fired" if fires else "passed")

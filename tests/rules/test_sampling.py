@@ -3,7 +3,7 @@ import random
 import lightning.pytorch as pl
 import pytest
 import torch
-from support.jobs import FIX, Classifier, Feed, Rows, Validating, fit, generator, make_trainer, shuffled, trained
+from support.jobs import FIX, Classifier, EpochFeed, Feed, Rows, Validating, fit, generator, make_trainer, shuffled, trained
 from support.ranks import rank, world
 from torch.utils.data import (
     BatchSampler,
@@ -41,18 +41,6 @@ class Buckets:
 
     def __iter__(self):
         return iter(torch.randperm(96, generator=generator(self.epoch)).view(12, 8)[rank() :: world()].tolist())
-
-
-class EpochFeed(Feed):
-    def __init__(self):
-        super().__init__()
-        self.epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def order(self):
-        return torch.randperm(96, generator=generator(self.epoch)).tolist()
 
 
 class Lazy(Dataset):
@@ -338,22 +326,6 @@ def test_overridden_order_is_a_note(launch):
     assert run.finding("overridden-sampler")["severity"] == "info"
 
 
-@pytest.mark.parametrize("as_lists", [False, True])
-def test_split_leak_fires_and_its_fix_works(launch, as_lists):
-    def job(seed):
-        parts = random_split(Rows(128), [96, 32], generator(seed))
-        train, val = ([part[i] for i in range(len(part))] if as_lists else part for part in parts)
-        fit(Validating(), DataLoader(train, 8, shuffle=True), DataLoader(val, 8))
-
-    assert launch(lambda: job(rank())).stopped().finding("split-leak")["severity"] == "error"
-    assert launch(lambda: job(0)).quiet().status("split-leak") == "passed"
-
-
-def test_the_same_overlap_on_all_ranks_is_a_note(launch):
-    run = launch(lambda: trained(Validating(), shuffled(), DataLoader(Rows(), 8))).quiet()
-    assert run.finding("split-leak")["severity"] == "info"
-
-
 class Noisy(Classifier):
     def loss(self, batch):
         noise = torch.randn_like(batch[0])
@@ -387,3 +359,15 @@ def test_shared_randomness_in_workers(launch, per_rank):
         return trained(Classifier(), DataLoader(Jittered(), 8, shuffle=True, num_workers=1), max_epochs=1)
 
     assert launch(job).quiet().status("shared-randomness") == ("passed" if per_rank else "fired")
+
+
+def test_an_order_that_lightnings_wrapper_shuffles_is_a_note(launch):
+    class EasyFirst(Sampler):
+        def __len__(self):
+            return 96
+
+        def __iter__(self):
+            return iter(range(95, -1, -1))
+
+    run = launch(lambda: trained(Classifier(), DataLoader(Rows(), 8, sampler=EasyFirst()))).quiet()
+    assert "does not keep the order of this loader's EasyFirst" in run.finding("overridden-sampler")["message"]

@@ -115,11 +115,15 @@ def test_a_repaired_rate_is_not_scaled_again_on_resume(launch):
     assert launch(job).quiet().results == [0.02] * 2
 
 
-@pytest.mark.parametrize(("batch", "severity"), [(8, "warning"), (4, "info")])
-def test_a_resume_on_more_ranks(launch, batch, severity):
+@pytest.mark.parametrize(("batch", "severities"), [(8, ["warning"]), (4, [])])
+def test_a_resume_on_more_ranks(launch, batch, severities):
     saved = launch(lambda: fit(Classifier()).save_checkpoint("one.ckpt"), ranks=1).finished().folder / "one.ckpt"
     run = launch(lambda: trained(Classifier(), shuffled(batch=batch), ckpt_path=saved, max_epochs=3))
-    assert run.finding("unscaled-lr")["severity"] == severity
+    assert [finding["severity"] for finding in run.findings("unscaled-lr")] == severities
+
+
+def test_no_advice_on_the_rate_without_a_reference_or_a_measurement(launch):
+    assert launch(lambda: trained(scheduled(0.05, warm_then_cosine))).finished().findings() == []
 
 
 def test_a_reference_is_checked_on_one_device(launch):

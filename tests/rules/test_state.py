@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.jobs import FIX, Classifier, Rows, fit, generator, shuffled, trained
-from support.ranks import rank, world
+from support.ranks import rank, source_at, world
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -169,3 +169,33 @@ def test_outputs_kept_on_the_module_are_quiet(launch):
             return super().loss(batch)
 
     assert launch(lambda: trained(Model())).quiet().status("rank-local-state") == "passed"
+
+
+class Tally(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("tokens", torch.zeros(()))
+
+    def loss(self, batch):
+        self.tokens += batch[1].sum()
+        return super().loss(batch)
+
+    def on_train_epoch_end(self):
+        self.log("tokens", self.all_gather(self.tokens).sum())
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_a_total_that_is_summed_before_use_is_healthy_unless_it_is_overwritten(launch, overwritten):
+    run = launch(lambda: trained(Tally(), guarded={"broadcast_buffers": overwritten})).finished()
+    assert ["broadcast_buffers=False" in f["fix"] for f in run.findings(least="warning")] == [True] * overwritten
+
+
+def test_a_layers_name_hides_no_local_batchnorm(launch):
+    class SyncBatchNorm(nn.BatchNorm1d):
+        pass
+
+    assert launch(lambda: trained(Classifier(SyncBatchNorm(12)))).finding("unsynced-batchnorm")["subject"] == "body.1"
+
+
+def test_a_queue_is_located_where_it_is_written(launch):
+    assert "self.stash" in source_at(launch(lambda: fit(Keeper("ring", share=False))).finding("ungathered-queue"))

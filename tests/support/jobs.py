@@ -56,6 +56,18 @@ class Feed(IterableDataset):
         return (self.rows[index] for index in order)
 
 
+class EpochFeed(Feed):
+    def __init__(self):
+        super().__init__()
+        self.epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def order(self):
+        return torch.randperm(96, generator=generator(self.epoch)).tolist()
+
+
 def shuffled(size=96, batch=8, **options):
     return DataLoader(Rows(size), batch, shuffle=True, **options)
 
