@@ -37,7 +37,10 @@ def test_ddp_is_guarded_by_the_variable_alone_and_stops(tmp_path):
     done = run_command([sys.executable, JOB, "ddp", "faulty", 1], tmp_path, variables)
     assert done.returncode != 0
     assert done.stdout.count("warning[unsynced-metric] mean") == 1, done.stdout
-    assert "DDPGuardError" in done.stdout and "finished" not in done.stdout
+    assert "finished" not in done.stdout and done.stdout.count("Traceback") == done.stdout.count("DDPGuardError") == 1
+    stop = done.stdout[done.stdout.index("Traceback") :].splitlines()
+    assert len(stop) < 20 and stop[-1].endswith("more: ddp-guard explain unsynced-metric"), done.stdout
+    assert f"  --> {JOB}:17" in stop
     assert report_in(tmp_path)["checks"]["unsynced-metric"]["status"] == "fired"
     assert "unsynced-metric" in (tmp_path / "ddp_guard/report.html").read_text()
 

@@ -27,7 +27,7 @@ def test_the_command_prints_what_the_manual_shows(tmp_path):
     ((tool, *arguments),) = map(shlex.split, snippets("sh"))
     done = run_command([Path(sys.executable).with_name(tool), *arguments], tmp_path)
     assert done.returncode == 1, done.stdout
-    assert without_numbers(snippets("text")[0]) in without_numbers(done.stdout)
+    assert without_numbers(snippets("text")[0]) in without_numbers(done.stdout.replace(str(tmp_path), "/project"))
     assert sorted(os.listdir(tmp_path)) == ["parity.json", "train.py"]
     report = json.loads((tmp_path / "parity.json").read_text())
     assert report["parity"]["verdict"] == "mismatch" and report["parity"]["gradient_error"] > 0.05
