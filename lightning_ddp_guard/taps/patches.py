@@ -107,6 +107,8 @@ class Patch:
         def method(*args: object, **kwargs: object) -> object:
             return self(*args, **kwargs)
 
+        # Findings name what the user's line called, and read that from the stack.
+        method.__code__ = method.__code__.replace(co_name=method.__name__)
         method.ddp_guard_patch = self  # type: ignore[attr-defined]
         return method
 

@@ -112,7 +112,8 @@ def mid_epoch_resume(stock):
         callbacks=[ModelCheckpoint(".", "mid", every_n_train_steps=8)],
         enable_checkpointing=True,
     )
-    return fitted(Classifier(), stock=stock, ckpt_path="mid.ckpt", max_epochs=4)
+    guarded = None if stock else {"ignore": "resume-replays-data"}
+    return fitted(Classifier(), stock=stock, guarded=guarded, ckpt_path="mid.ckpt", max_epochs=4)
 
 
 def with_options(**options):

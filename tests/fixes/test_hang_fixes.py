@@ -81,6 +81,10 @@ def save(model):
     model.trainer.save_checkpoint("mine.ckpt")
 
 
+def gather(model):
+    model.all_gather(1.0)
+
+
 def compute(model):
     model.count.compute()
 
@@ -89,6 +93,7 @@ def compute(model):
     ("call", "printed", "at"),
     [
         (save, "call trainer.save_checkpoint on every rank", "save_checkpoint("),
+        (gather, "call all_gather on every rank", "all_gather(1.0)"),
         (compute, "call compute() on every rank", "count.compute()"),
     ],
 )

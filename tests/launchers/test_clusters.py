@@ -23,8 +23,8 @@ def test_two_torchrun_nodes_with_no_shared_folder(tmp_path):
 
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(node, range(2))
-    for done in (first, second):
-        assert done.returncode == 1 and "DDPGuardError: [diverged-optimizer]" in done.stdout, done.stdout
+    for done, words in ((first, "DDPGuardError"), (second, "stopped, as rank 0 reports")):
+        assert done.returncode == 1 and f"{words}: [diverged-optimizer]" in done.stdout, done.stdout
     assert (first.stdout + second.stdout).count("error[diverged-optimizer]") == 1
     (path,) = tmp_path.rglob("report.json")
     assert path == tmp_path / "node0/ddp_guard/report.json"

@@ -96,7 +96,7 @@ def test_mismatched_dataset_in_validation_points_to_its_loader(launch):
             return held_out(32 - rank())
 
     finding = launch(lambda: trained(Model())).finished().finding("mismatched-dataset")
-    assert finding["subject"] == "validation loader 0" and "held_out(" in source_at(finding)
+    assert finding["subject"] == "validation loader 0" and "def val_dataloader" in source_at(finding)
 
 
 def test_ranks_with_data_of_their_own_may_differ_in_length(launch):

@@ -189,3 +189,17 @@ def test_hyperparameters_are_graded_and_text_stays_out(launch):
     graded = {finding["subject"]: finding["severity"] for finding in run.findings("mismatched-config")}
     assert graded == {"loss.margin": "warning", "api_key": "info"}
     assert not any(word in str(run.report) + run.logs[0] for word in ("hush", "8765432"))
+
+
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_a_job_that_calls_manual_backward_is_never_told_to(launch, static_graph):
+    class Model(Manual):
+        def training_step(self, batch, index):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(batch))
+            self.head.bias.grad.add_(rank() * (not static_graph))
+            self.optimizers().step()
+
+    run = launch(lambda: fit(Model(), guarded={"static_graph": static_graph}) and None)
+    assert not any("manual_backward" in finding["fix"] for finding in run.findings())
+    assert ("static_graph" if static_graph else "change them only") in run.finding("unsynced-gradients")["fix"]

@@ -3,7 +3,18 @@ import random
 import lightning.pytorch as pl
 import pytest
 import torch
-from support.jobs import FIX, Classifier, EpochFeed, Feed, Rows, Validating, fit, generator, make_trainer, shuffled, trained
+from support.jobs import (
+    FIX,
+    Classifier,
+    EpochFeed,
+    Feed,
+    Rows,
+    fit,
+    generator,
+    make_trainer,
+    shuffled,
+    trained,
+)
 from support.ranks import rank, world
 from torch.utils.data import (
     BatchSampler,
@@ -15,7 +26,6 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
-    random_split,
 )
 
 OWN = {"use_distributed_sampler": False}
@@ -309,7 +319,7 @@ def test_overridden_sampler_changes_the_samples(launch):
         return trained(Classifier(), DataLoader(Rows(), 8, sampler=Balanced(Rows())))
 
     assert "48 different" in launch(lambda: job(RandomSampler)).finding("overridden-sampler")["message"]
-    assert launch(lambda: job(Sampler)).quiet().status("overridden-sampler") == "passed"
+    assert max(launch(lambda: job(Sampler)).quiet().results[0]["seen"][0]) < 48
 
 
 def test_overridden_sampler_changes_the_batch_size(launch):
