@@ -103,10 +103,10 @@ class Patch:
     def _as_function(self) -> Call:
         """On a class it must bind like a method, and dynamo accepts nothing but a function there."""
 
-        @functools.wraps(self.__wrapped__)
         def method(*args: object, **kwargs: object) -> object:
             return self(*args, **kwargs)
 
+        functools.update_wrapper(method, self.__wrapped__)
         # Findings name what the user's line called, and read that from the stack.
         method.__code__ = method.__code__.replace(co_name=method.__name__)
         method.ddp_guard_patch = self  # type: ignore[attr-defined]

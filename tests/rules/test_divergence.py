@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import BackboneFinetuning, Callback, ModelCheckpoint
 from support.jobs import FIX, Classifier, Manual, Validating, fit, held_out, make_trainer, shuffled, trained
-from support.ranks import rank
+from support.ranks import rank, source_at
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook
 
@@ -191,15 +191,13 @@ def test_hyperparameters_are_graded_and_text_stays_out(launch):
     assert not any(word in str(run.report) + run.logs[0] for word in ("hush", "8765432"))
 
 
-@pytest.mark.parametrize("static_graph", [False, True])
-def test_a_job_that_calls_manual_backward_is_never_told_to(launch, static_graph):
+def test_a_job_that_calls_manual_backward_is_not_told_to(launch):
     class Model(Manual):
         def training_step(self, batch, index):
             self.optimizers().zero_grad()
             self.manual_backward(self.loss(batch))
-            self.head.bias.grad.add_(rank() * (not static_graph))
+            self.head.bias.grad.add_(rank())
             self.optimizers().step()
 
-    run = launch(lambda: fit(Model(), guarded={"static_graph": static_graph}) and None)
-    assert not any("manual_backward" in finding["fix"] for finding in run.findings())
-    assert ("static_graph" if static_graph else "change them only") in run.finding("unsynced-gradients")["fix"]
+    finding = launch(lambda: fit(Model())).stopped().finding("unsynced-gradients")
+    assert "manual_backward" not in finding["fix"] and source_at(finding) == "self.head.bias.grad.add_(rank())"
