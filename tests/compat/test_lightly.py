@@ -117,8 +117,8 @@ def test_gathering_keys_is_not_taken_for_a_shuffle(fit):
 
 
 def test_swavs_local_queues_are_overwritten_by_rank_0s(fit):
-    found = fit(lambda: SwAV(queue=True)).stopped().findings("ungathered-queue")
-    assert [finding["subject"] for finding in found] == ["queues.0.bank", "queues.1.bank"]
+    (found,) = fit(lambda: SwAV(queue=True)).stopped().findings("ungathered-queue")
+    assert found["subjects"] == ["queues.0.bank", "queues.1.bank"]
 
 
 @pytest.mark.parametrize(("flags", "rules"), [([], ["batch-coupled-loss"]), (["--gather"], [])])
