@@ -12,7 +12,7 @@ test: .venv/.ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/python -m compileall -q lightning_ddp_guard
-	CUDA_VISIBLE_DEVICES= .venv/bin/pytest -q -n 3 --dist worksteal
+	CUDA_VISIBLE_DEVICES= .venv/bin/pytest -q -n 3 --dist worksteal --ignore tests/launchers
 
 # On one card or more. GPU_PYTHON names an environment that has a CUDA build of torch, and this package with pytest.
 GPU_PYTHON ?= .venv/bin/python
@@ -35,17 +35,20 @@ docs: .venv/.ready
 	$(@D)/bin/pip install -q $(TORCH) -e ".[$(EXTRAS)]"
 	touch $@
 
-# The guard on other people's code, and on other versions of Lightning and torch.
+# The guard under real launchers, on other people's code, and on other versions of Lightning and torch.
 # torch and torchvision come from conda-forge, which has matching CPU builds; the rest comes from pip.
 # Any of micromamba, mamba and conda will do: make compat CONDA=mamba
 CONDA ?= micromamba
-COMPAT = bolts lightly models oldest newest shipping
+COMPAT = launchers bolts lightly models oldest newest shipping
 compat_test = $(<D)/bin/python -m pytest -q --disable-warnings
 
 .PHONY: compat compat-ci $(COMPAT:%=compat-%)
 
 compat: $(COMPAT:%=compat-%)
-compat-ci: compat-bolts compat-lightly
+compat-ci: compat-launchers compat-bolts compat-lightly
+
+compat-launchers: .venv/.ready
+	CUDA_VISIBLE_DEVICES= $(compat_test) -n 2 tests/launchers
 
 compat-bolts: .venv-bolts/.built
 	$(compat_test) tests/compat/test_bolts.py tests/compat/test_versions.py
