@@ -1,4 +1,4 @@
-"""Finds the silent faults of multi-GPU Lightning jobs. Importing this registers `strategy="ddp_guard"`.
+"""Finds the silent faults of multi-GPU jobs. Importing this registers `strategy="ddp_guard"`.
 
 The names in `__all__`, and `lightning_ddp_guard.pytorch_lightning.DDPGuardStrategy`, are the whole public
 interface. Every other module may change. Each name is loaded when it is first used, so this imports no torch.
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lightning_ddp_guard.core.finding import DDPGuardError, Finding
     from lightning_ddp_guard.preflight.assertion import assert_parity
     from lightning_ddp_guard.strategy import DDPGuardStrategy
+    from lightning_ddp_guard.watching import watch
 
 __all__ = [
     "AccumulatedMean",
@@ -46,6 +47,7 @@ __all__ = [
     "assert_parity",
     "gather",
     "global_mean",
+    "watch",
 ]
 
 _MODULES = {name: "callbacks" for name in __all__ if name.endswith("Guard")} | {
@@ -58,6 +60,7 @@ _MODULES = {name: "callbacks" for name in __all__ if name.endswith("Guard")} | {
     "gather": "blocks.collectives",
     "global_mean": "blocks.collectives",
     "pytorch_lightning": "pytorch_lightning",
+    "watch": "watching",
 }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lightning_ddp_guard import watching
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
 from lightning_ddp_guard.checks.families import FAMILIES
 from lightning_ddp_guard.checks.queues.settings import QueueSettings
@@ -174,12 +175,15 @@ def guards_of(trainer: Trainer) -> list[_Guard]:
 def start(trainer: Trainer) -> None:
     """Guard the stage that is being set up, unless that has begun."""
     if not options.switched_off() and trainer not in RUNNING:
+        watching.leave_it_to_the_trainer()
         guards = guards_of(trainer)
         TrainerDriver(trainer, _plan(guards), [guard._for_parent for guard in guards])
 
 
 def _plan(guards: Sequence[_Guard]) -> Plan:
     general = [guard._given for guard in guards if guard._family is None]
+    watched, reference = watching.current_request()
+    general += [watched] if watching.request else []
     families = {}
     for name, family in FAMILIES.items():
         named = [guard for guard in guards if guard._family == name]
@@ -187,7 +191,8 @@ def _plan(guards: Sequence[_Guard]) -> Plan:
             raise ValueError(f"The Trainer has {len(named)} {name} callbacks that disagree. Keep one.")
         if named or general:
             chosen = options.resolve(*(guard._given for guard in named), *general)
-            families[name] = family, Settings(chosen, named[0]._settings if named else None)
+            own = (named[0]._settings if named else None) or (reference if name == LRScalingGuard._family else None)
+            families[name] = family, Settings(chosen, own)
     whole_run = options.resolve(*(guard._given for guard in guards if guard._family), *general)
     return Plan(whole_run, families)
 

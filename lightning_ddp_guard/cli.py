@@ -11,6 +11,7 @@ from lightning_ddp_guard.core.rule import RULES, rule_named
 from lightning_ddp_guard.preflight import command as parity
 from lightning_ddp_guard.report import files, html, rules_page, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
+from lightning_ddp_guard.run import command as run
 
 
 def _rules(arguments: argparse.Namespace) -> int:
@@ -64,6 +65,9 @@ def _report(arguments: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ddp-guard", description="Find the silent faults of multi-GPU jobs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    watch = commands.add_parser("run", help="watch any job, with no change to its script")
+    run.add_arguments(watch)
+    watch.set_defaults(run=run.run)
     compare = commands.add_parser("parity", help="check that N ranks compute what one process would")
     parity.add_arguments(compare)
     compare.set_defaults(run=parity.run)

@@ -84,6 +84,10 @@ class BatchesEnded(Event):
     """Before any hook at the end of the training epoch."""
 
 
+class DataGoesOn(Event):
+    """A plain loop's training loader has run out, and gives batches again."""
+
+
 class TrainingEnds(Event):
     """Before any of the user's hooks for that."""
 
@@ -132,6 +136,7 @@ class BatchDelivered(OnRequest):
     """A training batch, still on the host, before anything has changed it in place."""
 
     batch: object
+    loader: int | None = None  # its place, where each training loader delivers on its own
 
 
 class TrainingStep(OnRequest):

@@ -26,6 +26,8 @@ class EpochPlace(NamedTuple):
     end: str = ""  # why this one is the epoch's last: "data", "ended", or one of `STOPS`
 
 
+# In a plain loop, whose ranks need not end their epochs together: the loader is used up, or the script is done.
+RAN_OUT, LEFT = "ran out", "left"
 STOPS = ("should_stop", "-1", "fit")  # the user's code ended the epoch in one of two ways, or the fit after it
 
 

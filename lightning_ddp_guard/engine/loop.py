@@ -71,34 +71,39 @@ class Loop:
         progress.backwards = progress.count, 0
         self.move("training_step", index)
         self._bus.publish(_BATCH_STARTS)
-        until_step = 0 if last else lengths.batches_until_step(limits, index)
+        until_step = 0 if last or not job.automatic_optimization else lengths.batches_until_step(limits, index)
         watched, self._audit_due = self._auditor.schedule.plan(progress.count, until_step)
         if watched:
             self._begin_watch(batch)
 
     def _begin_watch(self, batch: object) -> None:
-        progress, report, world_size = self.progress, self._report, self._job.topology.world_size
+        progress = self.progress
         self.end_watch()
         progress.watching, progress.batch_sizes = True, lengths.batch_sizes(self._job, batch)
         if progress.count == 1:
             self.has_run = True
-            facts = RunFacts.of(self._job, progress.batch_sizes)
-            report.note("run", report.document.sections["run"] | asdict(facts))
-            if world_size > 1:
-                report.say(facts.opening_line(world_size))
+            if self._job.trainer:  # another loop's accumulation is known only at its first step
+                self.describe_run()
             self._auditor.audit(Point.FIRST_BATCH, Wait.AS_THE_JOB_WOULD)
         self._bus.publish(events.WatchedBatchStarts(batch))
 
-    def backward_starts(self, loss: Tensor) -> None:
-        synced = ddp.backward_syncs(self._job.ddp)
+    def describe_run(self) -> None:
+        report, world_size = self._report, self._job.topology.world_size
+        facts = RunFacts.of(self._job, self.progress.batch_sizes)
+        report.note("run", report.document.sections["run"] | asdict(facts))
+        if world_size > 1:
+            report.say(facts.opening_line(world_size))
+
+    def backward_starts(self, loss: Tensor, synced: bool | None = None) -> None:
+        synced = ddp.backward_syncs(self._job.ddp) if synced is None else synced
         self._bus.publish(events.BackwardStarts(loss, synced))
         self.progress.backwards = self.progress.count, self.progress.backwards[1] + synced
         self.move("backward")
 
-    def backward_ends(self) -> None:
+    def backward_ends(self, synced: bool | None = None) -> None:
         self.progress.place = "the end of backward"
         if self._bus.is_heard(events.BackwardEnds):
-            self._bus.publish(events.BackwardEnds(ddp.backward_syncs(self._job.ddp)))
+            self._bus.publish(events.BackwardEnds(ddp.backward_syncs(self._job.ddp) if synced is None else synced))
 
     def optimizer_steps(self, optimizer: Optimizer) -> None:
         self.progress.move("the optimizer step")
@@ -119,6 +124,13 @@ class Loop:
         if self.progress.watching:
             self.progress.watching = False
             self._roster.end_watch()
+
+    def take_off_batch_taps(self) -> None:
+        """Of a watched batch that does not end. Its audit still comes."""
+        self._roster.end_watch()
+
+    def data_goes_on(self) -> None:
+        self._bus.publish(events.DataGoesOn())
 
     def batches_ended(self, stop: str = "") -> None:
         """`stop` says how the user's code cut the epoch short, if it did."""

@@ -1,6 +1,6 @@
 """One stage under the guard: setting it up with the other ranks, and closing it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Protocol
 
@@ -104,6 +104,19 @@ class GuardedStage:
         meet = partial(auditor.meet, kind.__name__)
         shared = self._job, self._progress, settings, auditor.schedule, self.bus
         return kind(Context(*shared, taps, meet, controls, auditor.announcements))
+
+    def drop(self, chosen: Callable[[type[Participant]], bool], reason: str = "") -> None:
+        """End some checks on this rank, and free what they hold."""
+        for name, member in self._roster.members.items():
+            if member.participant and chosen(member.kind):
+                self._roster.dismiss(name)
+                member.participant = None
+                self.report.enter((), [(rule.id, "skipped", reason) for rule in member.kind.rules if reason])
+
+    def abandon(self) -> None:
+        """In place of `begin`."""
+        self.taps.remove()
+        self.peers.close(rank_zero_is_slow=False)
 
     def _crash(self, error: Exception) -> None:
         """Of the engine or the driver. Repairs stay, since other ranks may wait in their collectives."""

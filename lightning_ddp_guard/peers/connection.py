@@ -29,7 +29,7 @@ class StoreConnection:
     """
 
     def __init__(self, store: Store) -> None:
-        self._original = store  # on rank 0 this keeps the server alive
+        self._original: Store | None = store  # on rank 0 this keeps the server alive
         self._requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._own: Store | None = None
         self._lost = False
@@ -42,7 +42,9 @@ class StoreConnection:
 
         def serve() -> None:
             try:
-                if not self._lost:  # each failed request prints a C++ stack trace, so one is enough
+                if (
+                    self._original is not None and not self._lost
+                ):  # each failed request prints a C++ stack trace, so one is enough
                     self._own = self._own or process_group.own_connection(self._original)
                     reply.append(request(self._own))
             except Exception:
@@ -64,4 +66,4 @@ class StoreConnection:
     def _serve(self) -> None:
         while (serve := self._requests.get()) is not None:
             serve()
-        self._own = None
+        self._own = self._original = None  # a group that is made anew on this port must not find the old server

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from functools import partial
 from typing import TypeGuard, cast
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -12,6 +14,7 @@ from lightning_ddp_guard.taps.tap import Taps
 Loader = DataLoader[object]
 Shard = DistributedSampler[object]
 Draw = Callable[[Iterable[object]], Iterable[object]]  # makes one pass over a sampler
+MAX_UNDELIVERED = 256  # batches that a loop may fetch before anyone asks for their indices
 
 
 def wrapped_sampler(sampler: object) -> object:
@@ -112,23 +115,25 @@ class IndexTaps:
     """Passes the indices of chosen loaders through a function. An earlier set sees what a later one lets through."""
 
     def __init__(self, taps: Taps) -> None:
-        self._draws: dict[int, tuple[Loader, Draw]] = {}
+        self._draws: WeakKeyDictionary[Loader, Callable[[Loader, Iterable[object]], Iterable[object]]]
+        self._draws = WeakKeyDictionary()
         around_new_iterators(taps, self._make_iterator)
         taps.defer(self._draws.clear)
 
     def follow(self, loader: object, draw: Callable[[Loader, Iterable[object]], Iterable[object]]) -> None:
         """From its next iterator on. Streams, and loaders with an iterator of their own, are left alone."""
         if has_plain_iterator(loader) and is_indexed(loader):
-            self._draws[id(loader)] = loader, lambda source: draw(loader, source)
+            self._draws[loader] = draw
 
     def keep_only(self, loaders: Sequence[object]) -> None:
         """Reloading makes new loaders every epoch."""
-        for key in self._draws.keys() - set(map(id, loaders)):
-            del self._draws[key]
+        for loader in [known for known in self._draws if not any(known is kept for kept in loaders)]:
+            del self._draws[loader]
 
     def _make_iterator(self, make: Call, loader: Loader) -> None:
-        if id(loader) in self._draws:
-            tapped = _TappedSampler(loader._index_sampler, self._draws[id(loader)][1], 4 + batches_drawn_ahead(loader))
+        if draw := self._draws.get(loader):
+            ahead = MAX_UNDELIVERED + batches_drawn_ahead(loader)
+            tapped = _TappedSampler(loader._index_sampler, partial(draw, loader), ahead)
             usual = private(DataLoader, "_index_sampler").fget
             # Not on the loader itself, whose samplers are read while its iterator begins to draw.
             with replaced(DataLoader, "_index_sampler", property(lambda it: tapped if it is loader else usual(it))):

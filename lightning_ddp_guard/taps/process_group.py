@@ -18,6 +18,11 @@ def is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def has_subgroups() -> bool:
+    """Whether the job has made a group of fewer than all ranks."""
+    return any(group.size() < dist.get_world_size() for group in dist.distributed_c10d._world.pg_names)
+
+
 def why_no_store() -> str:
     """Empty where the ranks share a store."""
     uses_mpi = str(dist.get_backend()).lower() == "mpi"

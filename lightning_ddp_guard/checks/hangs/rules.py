@@ -47,7 +47,7 @@ class UnevenBatches(Rule, family=FAMILY, repairable=True):
     """
 
 
-class RankLocalStop(Rule, family=FAMILY, needs_trainer=True, formerly=("uneven-batches", "collective-mismatch")):
+class RankLocalStop(Rule, family=FAMILY, formerly=("uneven-batches", "collective-mismatch")):
     """One rank alone ends its epoch, or the fit.
 
     An error when `trainer.should_stop` is set, or `on_train_batch_start` returns -1, on some ranks while another
@@ -129,6 +129,20 @@ def rank_local_stop(alone: Sequence[int], going: Sequence[int], stopped: RankSta
         consequence="The ranks that go on wait for ever, or pair their collectives with the wrong ones.",
         fix=f"{words.share_decision} on every rank; then {'return -1' if skipped else 'set should_stop'} if stop",
         location=None if skipped else location(stopped.clue.line),
+        explains=(CollectiveMismatch.id, StalledRank.id),
+    )
+
+
+def left_alone(alone: Sequence[int], going: Sequence[int], batches: int, words: Wording) -> Finding:
+    return RankLocalStop.finding(
+        "error",
+        "training batches",
+        f"The script is done on {ranks.named(alone)} alone, after {plural(batches, 'batch')}.",
+        ranks=ranks.evidence(
+            dict.fromkeys(alone, "has left the loop") | dict.fromkeys(going, "waits in a later batch")
+        ),
+        consequence="The ranks that go on wait for ever, or fail on a closed connection.",
+        fix=words.share_decision,
         explains=(CollectiveMismatch.id, StalledRank.id),
     )
 

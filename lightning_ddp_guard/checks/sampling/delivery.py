@@ -93,9 +93,11 @@ class Delivery(Observer):
     def _note_batch(self, event: events.BatchDelivered) -> None:
         iterators = self.job.training_iterators()
         for position, tracker in enumerate(self._trackers):
+            if event.loader not in (None, position):
+                continue
             delivered = loaders.delivered_indices(iterators[position]) if position < len(iterators) else None
             if not tracker.passes_over(delivered):
-                part = self.job.split_by_loader(event.batch)[position]
+                part = self.job.split_by_loader(event.batch)[position] if event.loader is None else event.batch
                 tracker.note(part, delivered, self._counters.pop(id(tracker.loader), None))
 
     def _batches_ended(self, _: events.BatchesEnded) -> None:

@@ -1,0 +1,120 @@
+"""A plain loop as a `Job`. The driver fills it in as it learns."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_ddp_guard.core.errors import Unavailable
+from lightning_ddp_guard.core.job import Limits, Part, Phase, SavedState, Scheduled
+from lightning_ddp_guard.core.line import Line
+from lightning_ddp_guard.core.topology import Topology
+from lightning_ddp_guard.core.wording import Wording
+from lightning_ddp_guard.frameworks.loop import models
+from lightning_ddp_guard.frameworks.loop.models import Wrapped
+from lightning_ddp_guard.frameworks.loop.optimizers import Optimizers, tensors_of
+from lightning_ddp_guard.frameworks.loop.passes import Passes
+from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.taps.census import Census
+
+_FRAMEWORKS = ("lightning", "lightning_fabric", "accelerate", "transformers")
+
+
+class LoopJob:
+    stage = "fit"
+    phase: Phase = "training"
+    resumed: SavedState | None = None
+    trainer = None
+    automatic_optimization = False  # a batch may make any number of backward passes and steps
+    is_last_batch = False  # that is known only afterwards
+    uses_local_sgd = False  # the driver ends the checks that it would mislead, whenever it sets in
+
+    def __init__(self, topology: Topology, words: Wording, census: Census, passes: Passes) -> None:
+        self.topology, self.words, self.census, self.passes = topology, words, census, passes
+        self.device, self.model = torch.device("cpu"), nn.Module()
+        self.epoch = self.step = 0
+        self.limits = Limits(math.inf)  # a loop may leave its loader early, or go round it, whatever its length
+        self.terminating = False
+        self.wrapped_parameters: dict[int, bool] = {}
+        self.parameter_ids: set[int] = set()
+        self.wrappers: list[Wrapped] = []
+        self.latest: Wrapped | None = None  # the wrapper of the latest training forward pass
+        self.stepping = Optimizers(census)
+        self.schedulers: Sequence[Scheduled] = ()
+        self.helpers: Sequence[object] = ()
+        self.lines: dict[Part, Line | None] = {"loop": stack.calling_line()}
+        self._models: list[nn.Module] = []
+
+    def add_models(self, *added: nn.Module) -> None:
+        self._models += [model for model in added if not any(model is known for known in self._models)]
+        self.model = models.as_one(self._models)
+        self.parameter_ids = set(map(id, self.model.parameters()))
+        self.device = next((tensor.device for tensor in self.model.parameters()), self.device)
+
+    def add_wrapper(self, wrapped: Wrapped) -> None:
+        if (wrapper := wrapped.wrapper()) is not None:
+            self.wrappers.append(wrapped)
+            self.latest = wrapped
+            self.wrapped_parameters |= wrapped.parameters
+            self.add_models(wrapper.module)
+
+    def name_unwrapped_modules(self) -> None:
+        known = self.parameter_ids
+        strays = [t for optimizer in self.optimizers for t in tensors_of(optimizer) if id(t) not in known]
+        self.helpers = [models.unwrapped(models.owners_of(strays, self.census))] if strays else ()
+
+    def let_go(self) -> None:
+        """Of all that takes up a device's memory."""
+        self.model, self._models, self.stepping = nn.Module(), [], Optimizers(self.census)
+        self.schedulers = self.helpers = ()
+        self.wrapped_parameters, self.parameter_ids = {}, set()
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        return self.latest.wrapper() if self.latest else None
+
+    @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self.stepping.listed
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        return next((one for one in reversed(self.census.all(GradScaler)) if vars(one).get("_enabled")), None)
+
+    def training_loaders(self) -> Sequence[object]:
+        if not (passes := self.passes.current()):
+            raise Unavailable("no DataLoader feeds this loop")
+        return [one.loader for one in passes]
+
+    def training_iterators(self) -> Sequence[object]:
+        return [one.iterator() for one in self.passes.epoch]
+
+    def split_by_loader(self, batch: object) -> Sequence[object]:
+        return cast(Sequence[object], batch or ())  # the driver lists the parts
+
+    def evaluation_loaders(self) -> Sequence[object]:
+        trained = [one.loader.dataset for one in self.passes.epoch]
+        others = [loader for loader in self.passes.evaluated.values() if not any(loader.dataset is d for d in trained)]
+        return others if trained else ()
+
+    def evaluation_batch_limits(self) -> Sequence[float]:
+        return [math.inf] * len(self.evaluation_loaders())
+
+    def hyperparameters(self) -> object:
+        return {}
+
+    def loop_settings(self) -> Mapping[str, object]:
+        return {}
+
+    def library_versions(self) -> Mapping[str, str]:
+        return {name: str(vars(sys.modules[name]).get("__version__")) for name in _FRAMEWORKS if name in sys.modules}
+
+    def line_of(self, part: Part) -> Line | None:
+        """Where the user's code first did it."""
+        return self.lines.get(part) or self.lines["loop"]

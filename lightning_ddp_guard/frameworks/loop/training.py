@@ -1,0 +1,149 @@
+"""Follows one training run through torch's seams, and tells the engine."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from lightning_ddp_guard.checks.scaling.rates import LearningRates
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.status import LEFT, RAN_OUT
+from lightning_ddp_guard.frameworks.loop import topology
+from lightning_ddp_guard.frameworks.loop.batches import Batches
+from lightning_ddp_guard.frameworks.loop.driver import LoopDriver
+from lightning_ddp_guard.frameworks.loop.epochs import LEFT_EARLY, Epochs
+from lightning_ddp_guard.frameworks.loop.models import Wrapped
+from lightning_ddp_guard.frameworks.loop.optimizers import holds_any
+from lightning_ddp_guard.frameworks.loop.passes import Pass
+from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.taps.loaders import Loader
+from lightning_ddp_guard.taps.training import Run
+
+
+class Training:
+    def __init__(self, driver: LoopDriver, wrapped: Callable[[DistributedDataParallel], Wrapped | None]) -> None:
+        self._job, self._stage, self._loop, self._wrapped = driver.job, driver.stage, driver.stage.loop, wrapped
+        self._epochs = Epochs(driver.job, driver.stage)
+        self._batches = Batches(driver.job, driver.stage, self._epochs)
+        self.has_begun = self._has_stepped = self._has_let_go = False
+        self._stepped: set[int] = set()  # optimizers, since anything else happened
+
+    def _begin(self) -> None:
+        """By now the script has made its optimizers."""
+        if not self.has_begun:
+            self.has_begun, job = True, self._job
+            job.lines["step"] = stack.calling_line()
+            job.stepping.find_those_of(job.parameter_ids)
+            job.name_unwrapped_modules()
+            if reason := topology.why_replicas_drift(job):
+                self._stage.drop(lambda kind: kind.needs_replicas, reason)
+            self._loop.model_wrapped()
+
+    def iterates(self, loader: Loader) -> None:
+        self._stage.bus.publish(events.LoaderPrepared(loader, loader, training=True))  # any may turn out to be
+
+    def before_fetch(self, source: Pass) -> None:
+        if source in self._job.passes.epoch:
+            self._batches.close()
+
+    def fetched(self, source: Pass, batch: object) -> None:
+        self._stepped.clear()
+        if source in self._job.passes.epoch:
+            self._epochs.deliver(source, batch)
+            if not self._has_let_go:
+                self._batches.fetched(batch)
+        elif any(source.loader is one.loader for one in self._job.passes.epoch):
+            self._loop.data_goes_on()
+
+    def ran_out(self, source: Pass) -> None:
+        if source in self._job.passes.epoch[:1]:
+            self._end_epoch(RAN_OUT if self._job.wrappers else LEFT_EARLY)
+
+    def _end_epoch(self, how: str) -> None:
+        self._epochs.end(LEFT_EARLY if self._batches.joined else how, together=not self._batches.joined)
+
+    def forward_starts(self, wrapper: DistributedDataParallel, inputs: object) -> None:
+        if not torch.is_grad_enabled() or self._has_let_go or (wrapped := self._wrapped(wrapper)) is None:
+            return
+        if wrapped not in self._job.wrappers:  # of an earlier stage, and trained on
+            self._job.add_wrapper(wrapped)
+        self._job.latest = wrapped
+        self._stepped.clear()
+        if wrapper.module.training:
+            self._begin()
+        self._batches.forward_starts(inputs, wrapper.module.training, wrapper.require_backward_grad_sync)
+
+    def run_backward(self, loss: Tensor | None, backward: Run) -> None:
+        self._stepped.clear()
+        self._epochs.note_backward()
+        if self._batches.will_sync:
+            self._begin()
+        self._batches.run_backward(loss, backward)
+
+    def optimizer_steps(self, optimizer: Optimizer) -> None:
+        job = self._job
+        optimizer = job.stepping.outermost(optimizer)
+        if id(optimizer) in self._stepped or not self._leads(optimizer):
+            job.stepping.note_writes_since_its_step(optimizer)
+            return
+        self._stepped.add(id(optimizer))
+        self._batches.steps()
+        self._epochs.note_step(together=not self._batches.joined)
+        if not self._has_stepped:
+            self._has_stepped, job.lines["optimizers"] = True, stack.calling_line()
+            job.schedulers = job.stepping.schedulers()
+            self._loop.training_starts()
+            self._loop.describe_run()
+        self._loop.optimizer_steps(optimizer)
+        job.step = self._loop.progress.count
+
+    def _leads(self, optimizer: Optimizer) -> bool:
+        job = self._job
+        if job.stepping.leads(optimizer):
+            return True
+        # Mixed precision by hand steps copies of the parameters.
+        steps_copies = not job.optimizers and self._batches.is_complete
+        if self._has_let_go or not (steps_copies or holds_any(optimizer, job.parameter_ids)):
+            return False
+        self._begin()
+        if not job.stepping.leads(optimizer) and job.stepping.lead_with(optimizer) and self._has_stepped:
+            job.schedulers = job.stepping.schedulers()
+            self._stage.drop(lambda kind: kind is LearningRates)  # it would keep the old one's state alive
+        return True
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        job = self._job
+        if (
+            self.has_begun
+            and not self._has_let_go
+            and not job.stepping.leads(outer := job.stepping.outermost(optimizer))
+        ):
+            if job.stepping.note_other(outer, job.epoch, self._loop.progress.count):
+                job.name_unwrapped_modules()
+
+    def join_starts(self) -> None:
+        if not self._has_let_go:
+            self._stage.drop(lambda kind: kind.needs_replicas, "ranks differ by design inside Join")
+            self._begin()
+            self._batches.join_starts()
+
+    def join_ended(self) -> None:
+        if self._batches.joined:
+            self._batches.join_ended()
+            self._loop.epoch_ended()
+
+    def let_go_of_the_weights(self) -> None:
+        """Once the script is done with its wrappers, or with everything."""
+        self._has_let_go = True
+        self._batches.abandon()
+        self._stage.drop(lambda kind: kind.needs_replicas)
+        self._job.let_go()
+
+    def end(self) -> None:
+        self.let_go_of_the_weights()
+        running = self._epochs.running
+        self._loop.batches_ended(LEFT)
+        if running:
+            self._loop.epoch_ended()

@@ -1,0 +1,1 @@
+"""`ddp-guard run`: watches a job with no change to its script."""
