@@ -71,7 +71,7 @@ conda_lightly = $(conda_bolts)
 pip_lightly = -e . lightning==2.6.6 lightly==1.6.0
 
 conda_models = $(conda_bolts)
-pip_models = -e . lightning==2.6.6 timm transformers datasets
+pip_models = -e . lightning==2.6.6 timm transformers datasets accelerate
 
 # The floors in pyproject.toml.
 conda_oldest = python=3.10 pytorch-cpu=2.4.1 'numpy=1.23'

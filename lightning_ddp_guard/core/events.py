@@ -62,7 +62,7 @@ class BatchStarts(Event):
 class WatchedBatchStarts(Event):
     """This batch is audited, or leads up to an audit."""
 
-    batch: object
+    batch: object  # None in a plain loop that is found to train only once the forward pass is over
 
 
 class BackwardStarts(Event):

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from torch.optim.lr_scheduler import LRScheduler
 
 Phase = Literal["training", "sanity check", "validation", "test", "prediction"]
-Part = Literal["loop", "step", "optimizers", "training loaders", "evaluation loaders"]  # of the user's code
+# How the latest backward pass before a step went. An unseen one was not the loop's own.
+Backward = Literal["synced", "unsynced", "unseen", "around the wrapper", "unwrapped"]
+# Of the user's code.
+Part = Literal["loop", "epoch", "step", "wrap", "optimizers", "training loaders", "evaluation loaders"]
 
 
 class SavedState(TypedDict, total=False):
@@ -44,6 +47,7 @@ class Limits(NamedTuple):
     accumulation: int = 1
     max_epochs: int | None = None
     max_steps: int | None = None
+    accumulation_is_known: bool = True  # a plain loop's is measured
 
 
 class TrainerFacts(Frozen):
@@ -93,7 +97,11 @@ class Job(Protocol):
         """Whether each batch makes one backward pass, and the loop steps the optimizer and its schedulers."""
 
     @property
-    def ddp(self) -> DistributedDataParallel | None: ...
+    def ddp(self) -> DistributedDataParallel | None:
+        """Of several, the one that ran last."""
+
+    @property
+    def wrappers(self) -> Sequence[DistributedDataParallel]: ...
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
     @property
@@ -109,6 +117,9 @@ class Job(Protocol):
     @property
     def trainer(self) -> TrainerFacts | None: ...
 
+    def backward_before(self, optimizer: Optimizer) -> Backward | None:
+        """During or right after its step. None where the loop's events tell all that is known."""
+
     def training_loaders(self) -> Sequence[object]: ...
     def training_iterators(self) -> Sequence[object]: ...
     def split_by_loader(self, batch: object) -> Sequence[object]:
@@ -123,6 +134,11 @@ class Job(Protocol):
     def library_versions(self) -> Mapping[str, str]: ...
     def line_of(self, part: Part) -> Line | None:
         """Where the user's code defines or starts it, if that is known. Any thread may ask."""
+
+
+def uses_manual_optimization(job: Job) -> bool:
+    """A Trainer's mode, in which DDP is armed by `manual_backward` and not by each forward pass."""
+    return not job.automatic_optimization and job.trainer is not None
 
 
 Undo = Callable[[], None]

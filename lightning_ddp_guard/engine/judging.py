@@ -35,10 +35,10 @@ def dated(finding: Finding, stage: str, epoch: int, step: int) -> Finding:
 
 
 def completed(finding: Finding, participant: Participant | None, report: LiveReport) -> Finding:
-    """With its place, which is looked for only once, and without the offer of a repair that is on."""
+    """With its place, which is looked for only once, and without the offer of a repair that is on or cannot be."""
     if participant is None or participant.settings.options.ignores(finding.rule, finding.subject):
         return finding
-    if participant.settings.repairs(rule := RULES[finding.rule]):
+    if participant.settings.repairs(rule := RULES[finding.rule]) or participant.job.trainer is None:
         finding = replace(finding, fix=finding.fix.replace(rule.or_repair(), ""))
     if finding.location is None and not report.has(finding):
         finding = replace(finding, location=location(participant.locate(finding)))

@@ -69,7 +69,7 @@ class Loop:
         progress.count += 1
         progress.training = EpochPlace(progress.training.epoch, progress.count, "data" if last else "")
         progress.backwards = progress.count, 0
-        self.move("training_step", index)
+        self.move(job.words.step, index)
         self._bus.publish(_BATCH_STARTS)
         until_step = 0 if last or not job.automatic_optimization else lengths.batches_until_step(limits, index)
         watched, self._audit_due = self._auditor.schedule.plan(progress.count, until_step)
@@ -82,7 +82,7 @@ class Loop:
         progress.watching, progress.batch_sizes = True, lengths.batch_sizes(self._job, batch)
         if progress.count == 1:
             self.has_run = True
-            if self._job.trainer:  # another loop's accumulation is known only at its first step
+            if self._job.trainer:  # another loop's accumulation is known only after a few steps
                 self.describe_run()
             self._auditor.audit(Point.FIRST_BATCH, Wait.AS_THE_JOB_WOULD)
         self._bus.publish(events.WatchedBatchStarts(batch))

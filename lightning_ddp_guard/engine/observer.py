@@ -82,6 +82,10 @@ class Participant:
         """A round of its own, outside the audits. False where the ranks did not come together."""
         return self._context.meet(point, records, wait)
 
+    def follows_evaluations(self, point: Point) -> bool:
+        """A plain loop may evaluate on one rank alone, so its ranks compare evaluations at their next epoch's end."""
+        return point is Point.EVALUATION_END if self.job.trainer else point in (Point.EPOCH_END, Point.FIT_END)
+
     @property
     def in_audited_pass(self) -> bool:
         """Whether the training epoch or the evaluation that is running ends in an audit."""

@@ -42,9 +42,8 @@ class StoreConnection:
 
         def serve() -> None:
             try:
-                if (
-                    self._original is not None and not self._lost
-                ):  # each failed request prints a C++ stack trace, so one is enough
+                # Each failed request prints a C++ stack trace, so one is enough.
+                if self._original is not None and not self._lost:
                     self._own = self._own or process_group.own_connection(self._original)
                     reply.append(request(self._own))
             except Exception:

@@ -3,7 +3,7 @@
 import gc
 import itertools
 from typing import TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import nn
 from torch.amp import GradScaler
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from lightning_ddp_guard.core.line import Line
+from lightning_ddp_guard.taps import stack
 from lightning_ddp_guard.taps.tap import Taps
 
 Kind = TypeVar("Kind")
@@ -22,14 +24,19 @@ class Census:
 
     def __init__(self, taps: Taps) -> None:
         self._members: WeakValueDictionary[int, object] = WeakValueDictionary()
+        self.made_at: WeakKeyDictionary[object, Line | None] = WeakKeyDictionary()  # by loader
         for kind in _KINDS:
             taps.before(kind, "__init__", self._note, in_compiled_code=False)
+        taps.before(DataLoader, "__init__", self._note_line)
         taps.before(nn.Module, "__setstate__", self._note, in_compiled_code=False)  # a copy, or a loaded one
         for member in search(*_KINDS):
             self._note(member)
 
     def _note(self, member: object, /, *_: object, **__: object) -> None:
         self._members[id(member)] = member
+
+    def _note_line(self, loader: object, /, *_: object, **__: object) -> None:
+        self.made_at[loader] = stack.calling_line()
 
     def all(self, kind: type[Kind]) -> list[Kind]:
         """In the order in which they were made."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lightning_ddp_guard.core.job import Job
+from lightning_ddp_guard.core.job import Job, uses_manual_optimization
 from lightning_ddp_guard.taps.patches import private
 from lightning_ddp_guard.taps.tap import Taps
 
@@ -22,7 +22,7 @@ def ignored_names(model: nn.Module) -> set[str]:
 
 def broadcasts_buffers(job: Job) -> bool:
     """Whether rank 0's buffers replace the others' at each step. Manual optimization does it only once."""
-    if job.ddp is None or not job.automatic_optimization:
+    if job.ddp is None or uses_manual_optimization(job):
         return False
     name = "forward_sync_buffers" if hasattr(job.ddp, "forward_sync_buffers") else "broadcast_buffers"
     return bool(getattr(job.ddp, name))
@@ -60,10 +60,11 @@ def is_in_a_bucket(gradient: Tensor) -> bool:
     return gradient._base is not None or gradient.untyped_storage().nbytes() > gradient.nbytes
 
 
-def reduced_names(model: nn.Module) -> list[str]:
-    """Of the parameters that a reducer which was just built holds, in its order."""
-    ignored = ignored_names(model)
-    return [name for name, tensor in model.named_parameters() if tensor.requires_grad and name not in ignored]
+def reduced_names(wrapper: DistributedDataParallel, model: nn.Module) -> list[str]:
+    """Of the parameters that a reducer which was just built holds, in its order, as `model` calls them."""
+    ignored, names = ignored_names(wrapper.module), {id(tensor): name for name, tensor in model.named_parameters()}
+    held = ((name, t) for name, t in wrapper.module.named_parameters() if t.requires_grad and name not in ignored)
+    return [names.get(id(tensor), name) for name, tensor in held]
 
 
 def awaited_gradients(wrapper: DistributedDataParallel) -> list[int]:

@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Generic, ParamSpec, Protocol, TypeVar
 
 import torch
@@ -83,13 +84,14 @@ class _JobsCall:
         self.made = False
         self.result: object = None
         self.error: Exception | None = None
+        self.frames: TracebackType | None = None  # from the call down, without the tap's own
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         self.made = True
         try:
             self.result = self._meter.uncounted(self._call, *args, **kwargs)
         except Exception as error:
-            self.error = error
+            self.error, self.frames = error, error.__traceback__
             raise
         return self.result
 
@@ -171,9 +173,9 @@ class Taps:
             tap(jobs_call := _JobsCall(self.account.meter, call), args, kwargs)
             if jobs_call.error is not None:
                 try:
-                    raise jobs_call.error
+                    raise jobs_call.error.with_traceback(jobs_call.frames)
                 finally:
-                    jobs_call.error = None  # a cycle through the traceback would keep the step's tensors alive
+                    jobs_call.error = jobs_call.frames = None  # a cycle would keep the step's tensors alive
             return jobs_call.result if jobs_call.made else call(*args, **kwargs)
 
         tap = self.add(contained)

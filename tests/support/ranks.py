@@ -109,6 +109,7 @@ class Launcher:
         folder.mkdir()
         shared = {
             "MASTER_PORT": str(free_port()),
+            "TEST_SECOND_PORT": str(free_port()),
             "WORLD_SIZE": str(ranks),
             "NODE_RANK": "0",
             "TEST_RANKS": str(ranks),

@@ -65,7 +65,7 @@ class BatchNormInputs(Observer):
     def _watch(self, watched: WatchedBatchStarts) -> None:
         """Each layer is measured once, when it is first in training mode: a tap can make a model recompile."""
         new = {id(layer): name for name, layer in self._layers.items() if layer.training and name not in self._measured}
-        if not new or self.in_short_batch or self.progress.count < self._first_batch:
+        if not new or watched.batch is None or self.in_short_batch or self.progress.count < self._first_batch:
             return
         self._measured.update(new.values())
         self._gathered_input = False
@@ -110,7 +110,7 @@ class BatchNormInputs(Observer):
         yield LocalLayers(len(names), names[:3], fewest, self._shuffled, on_cpu, converted)
 
     def locate(self, finding: Finding) -> Line | None:
-        return source.creation(self.job.model, finding.subject)
+        return source.creation(self.job.model, finding.subject) or self.job.line_of("wrap")
 
 
 def _is_rows(leaf: object) -> TypeGuard[Tensor]:

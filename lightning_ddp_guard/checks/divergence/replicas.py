@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ddp_guard.checks.divergence import optimizers
+from lightning_ddp_guard.checks.divergence.by_hand import AveragingByHand
 from lightning_ddp_guard.checks.divergence.judges import replicas as judged
 from lightning_ddp_guard.checks.divergence.judges.replicas import EarlierAudits, Replica
 from lightning_ddp_guard.checks.divergence.rules import DivergedOptimizer, DivergedWeights, UnsyncedGradients
@@ -18,6 +19,7 @@ from lightning_ddp_guard.core.events import ModelWrapped, Point
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message, Record
+from lightning_ddp_guard.core.status import LEFT
 from lightning_ddp_guard.engine.observer import ALL_STAGES, Context, Observer
 from lightning_ddp_guard.taps import fingerprint, source
 from lightning_ddp_guard.taps.memory import local_shard
@@ -35,6 +37,7 @@ class Replicas(Observer):
         super().__init__(context)
         self._inventory = Inventory(self.job, self.taps)
         self._steps = Steps(self, self._inventory)
+        self._by_hand = AveragingByHand(self)
         self._past = EarlierAudits()
         self.listen(ModelWrapped, self._model_wrapped)
 
@@ -50,7 +53,11 @@ class Replicas(Observer):
 
     def _is_due(self, point: Point) -> bool:
         if point is Point.SETUP:  # a new model's weights may differ until DDP copies rank 0's
-            return self.job.model in _last_weights
+            return self.job.trainer is not None and self.job.model in _last_weights
+        if self.progress.training.end == LEFT and not self._by_hand.is_awaited:
+            return False  # what a script does to its weights once it has trained, on one rank perhaps, is no fault
+        if self._by_hand.may_still_come(point):
+            return False
         return (
             self.job.stage == "fit" and self.progress.count > 0 and point not in (Point.DATA_READY, Point.FIRST_BATCH)
         )
@@ -93,8 +100,9 @@ class Replicas(Observer):
         model, name = self.job.model, finding.subject
         if finding.rule == DivergedOptimizer.id:
             return self.job.line_of("optimizers")
-        written = source.later_write(model, name) if finding.rule == DivergedWeights.id else None
-        return written or source.creation(model, name)
+        if finding.rule == DivergedWeights.id:
+            return source.later_write(model, name) or source.creation(model, name)
+        return source.creation(model, name) or self.job.line_of("wrap")
 
     def _cause(self, name: str, tensor: Tensor) -> judged.Cause:
         state, local = optimizers.state_of(self.job, tensor), local_shard(tensor)

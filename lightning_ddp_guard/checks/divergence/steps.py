@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightning_ddp_guard.checks.divergence.judges.routes import Backward, Route
+from lightning_ddp_guard.checks.divergence.judges.routes import Route
 from lightning_ddp_guard.checks.divergence.tensors import Inventory
 from lightning_ddp_guard.core.events import BackwardStarts, WatchedBatchStarts
+from lightning_ddp_guard.core.job import Backward, uses_manual_optimization
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import Observer
 from lightning_ddp_guard.taps import ddp, fingerprint, source, stack
@@ -41,6 +42,8 @@ class Steps:
         self._observer.batch_taps.hook(register_optimizer_step_post_hook, lambda stepped, *_: self._note(stepped))
 
     def _backward_before(self, optimizer: Optimizer) -> Backward:
+        if known := self._job.backward_before(optimizer):
+            return known
         if self._passes_at.get(optimizer, 0) == self._passes:
             return "unseen"
         return "synced" if self._last_was_synced else "unsynced"
@@ -75,7 +78,7 @@ class Steps:
         job, static = self._job, bool(getattr(self._job.ddp, "static_graph", False))
         code = (method for owner in (job.model, *job.helpers) for method in source.methods(owner))
         changed_at = source.first(code, lambda node: source.writes(node, "grad"))
-        manual, hooked = job.trainer is not None and not job.automatic_optimization, ddp.has_comm_hook(job.ddp)
+        manual, hooked = uses_manual_optimization(job), ddp.has_comm_hook(job.ddp)
 
         @functools.cache
         def route(backward: Backward, step: Line | None) -> Route:

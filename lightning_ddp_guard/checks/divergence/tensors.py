@@ -16,14 +16,14 @@ class Inventory:
     """Make it before DDP wraps the model, to know what its reducer holds."""
 
     def __init__(self, job: Job, taps: Taps) -> None:
-        self._job, self._model = job, job.model
+        self._job = job
         self._stepped: dict[str, Tensor] = {}  # of callbacks' modules
         self._names: dict[int, str] | None = None
         self._note_wrapping()
         ddp.after_wrapping(taps, job.model, self._note_wrapping)  # a precision plugin may replace parameters first
 
     def _note_wrapping(self) -> None:
-        self._at_wrap = {id(p): (p, p.requires_grad) for p in self._model.parameters()}
+        self._at_wrap = {id(p): (p, p.requires_grad) for p in self._job.model.parameters()}
 
     def origin(self, tensor: Tensor) -> Origin:
         """`reducer`, or why the tensor is outside it: `frozen` at the wrap, or `foreign` to the model."""
@@ -31,12 +31,12 @@ class Inventory:
         return "foreign" if known is None else "reducer" if known[1] else "frozen"
 
     def ignored(self) -> set[int]:
-        names = ddp.ignored_names(self._model)
-        return {id(p) for n, p in self._model.named_parameters() if n in names} if names else set()
+        names = ddp.ignored_names(self._job.model)
+        return {id(p) for n, p in self._job.model.named_parameters() if n in names} if names else set()
 
     def named(self) -> dict[str, Tensor]:
         """The model's parameters, other tensors of its optimizers, and what callbacks were seen to train."""
-        found: dict[str, Tensor] = dict(self._model.named_parameters())
+        found: dict[str, Tensor] = dict(self._job.model.named_parameters())
         known = set(map(id, found.values()))
         if strays := list(_places(self._job.optimizers, but=known)):
             names = {id(tensor): name for name, tensor in (*self._attributes(), *self._of_helpers())}
@@ -60,7 +60,7 @@ class Inventory:
         return {self._names[key]: tensor for key, tensor in held.items() if key in self._names}
 
     def _attributes(self) -> Iterator[tuple[str, Tensor]]:
-        for prefix, module in self._model.named_modules():
+        for prefix, module in self._job.model.named_modules():
             for name, value in vars(module).items():
                 if isinstance(value, Tensor):
                     yield f"{prefix}.{name}".lstrip("."), value

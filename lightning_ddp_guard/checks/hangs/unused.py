@@ -1,6 +1,9 @@
 """Asks DDP's reducer, after each backward pass, whether it still waits for a gradient."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.checks.hangs.judges.unused import UNUSED, AwaitedGradients, judge_lone_unused
 from lightning_ddp_guard.checks.hangs.rules import UnusedParameters
@@ -22,22 +25,30 @@ class MissingGradients(Observer):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._names: list[str] = []
+        self._names: WeakKeyDictionary[DistributedDataParallel, list[str]] = WeakKeyDictionary()
         self._asked = False
+        self._note_names()  # a plain loop may freeze or unfreeze tensors between the wrap and its first batch
         self.listen(ModelWrapped, self._model_wrapped)
 
+    def _note_names(self) -> None:
+        for wrapper in self.job.wrappers:
+            if wrapper not in self._names:
+                self._names[wrapper] = ddp.reduced_names(wrapper, self.job.model)
+
     def _model_wrapped(self, _: ModelWrapped) -> None:
-        self._names = ddp.reduced_names(self.job.model)
+        self._note_names()
         # By hand, a second backward pass may still bring the rest.
         self.listen(BackwardEnds if self.job.automatic_optimization else OptimizerSteps, self._ask)
 
     def _ask(self, _: Event) -> None:
-        if (wrapper := self.job.ddp) is None:
-            return
-        self._asked = True
-        if not (places := ddp.awaited_gradients(wrapper)):
-            return
-        awaited = (self._names[place] for place in places if place < len(self._names))
+        for wrapper in self.job.wrappers:
+            self._asked = True
+            if places := ddp.awaited_gradients(wrapper):
+                self._wait(wrapper, places)
+
+    def _wait(self, wrapper: DistributedDataParallel, places: list[int]) -> None:
+        self._note_names()
+        awaited = (self._names[wrapper][place] for place in places if place < len(self._names[wrapper]))
         if names := [name for name in awaited if self.settings.considers(UnusedParameters, name)]:
             mode = "static_graph" if wrapper.static_graph else "searched" if wrapper.find_unused_parameters else ""
             self.progress.clue = Clue(names[:3], len(names), mode)

@@ -84,7 +84,7 @@ class BiasedMetricMean(Rule, family=FAMILY, repairable=True, needs_trainer=True,
     """
 
 
-class PaddedEvaluation(Rule, family=FAMILY, repairable=True):
+class PaddedEvaluation(Rule, family=FAMILY, repairable=True, needs_trainer=True):
     """Evaluation scores some samples twice.
 
     A warning, or a note under 1% outside `test`. `DistributedSampler` repeats samples until the set divides
@@ -121,7 +121,7 @@ class UngatheredObjects(Rule, family=FAMILY, needs_trainer=True):
     """
 
 
-class UnresetMetric(Rule, family=FAMILY, folds=True):
+class UnresetMetric(Rule, family=FAMILY, needs_trainer=True, folds=True):
     """A torchmetrics object carries state from one evaluation into the next.
 
     A warning when an object that is updated in evaluation steps, and then computed, began with earlier updates

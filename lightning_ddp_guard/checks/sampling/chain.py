@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, Sampler, SequentialSampler
 
 from lightning_ddp_guard.taps import loaders
-from lightning_ddp_guard.taps.loaders import Shard
+from lightning_ddp_guard.taps.loaders import Loader, Shard
 
 MAX_LINKS = 64
 MAX_CHILDREN = 16  # of one attribute
@@ -121,6 +121,20 @@ def _is_default(link: object, loader: object) -> bool:
 def shard_samplers(loader: object, world_size: int) -> list[Shard]:
     found = links(loader, datasets=False)
     return [link for link in found if loaders.is_stock_shard(link) and link.num_replicas == world_size]
+
+
+def deals_to(link: object) -> int:
+    """To how many ranks, as torch's samplers and Accelerate's shards declare it."""
+    counts = map(attributes_of(link).get, ("num_replicas", "num_processes"))
+    return next((count for count in counts if isinstance(count, int)), 1)
+
+
+def share_that_is_dealt_again(loader: Loader) -> int | None:
+    """The length of a `DistributedSampler` inside a batch sampler that shards too."""
+    outer = loader.batch_sampler
+    if deals_to(outer) > 1 and type(outer).__module__.startswith("accelerate."):
+        return next((len(k) for k in links(loader, False) if loaders.is_stock_shard(k) and k.num_replicas > 1), None)
+    return None
 
 
 def repeats_on_purpose(loader: object) -> bool:

@@ -63,9 +63,11 @@ class EvaluationData(Observer):
             tracker.note(delivered.batch, None, None)
 
     def observe(self, point: Point) -> Iterator[Record]:
-        if point not in (Point.FIRST_PREDICTIONS, Point.EVALUATION_END) or self.job.phase == "sanity check":
-            return
         job = self.job
+        if job.trainer is None and self.follows_evaluations(point):
+            yield from self._kept_samples()
+        if point not in (Point.FIRST_PREDICTIONS, Point.EVALUATION_END) or job.phase == "sanity check":
+            return
         yield self._generation.record(ended=point is Point.EVALUATION_END)
         keys = job.trainer.logs.keys() if job.trainer and job.stage != "predict" and self._trackers else ()
         summed = any(item.synced and item.reduction == "sum" for item in keys)
@@ -75,8 +77,12 @@ class EvaluationData(Observer):
         if point is Point.EVALUATION_END and self._evaluations == 1:
             self._first.remove()
             self._trackers = {}
-            for index, (loader, limit) in enumerate(zip(job.evaluation_loaders(), job.evaluation_batch_limits())):
-                yield from _kept(places.evaluation_loader(job, index), loader, limit)
+            yield from self._kept_samples()
+
+    def _kept_samples(self) -> Iterator[KeptSamples]:
+        job = self.job
+        for index, (loader, limit) in enumerate(zip(job.evaluation_loaders(), job.evaluation_batch_limits())):
+            yield from _kept(places.evaluation_loader(job, index), loader, limit)
 
     def locate(self, finding: Finding) -> Line | None:
         if finding.rule == SharedRandomness.id:

@@ -176,16 +176,15 @@ def overlapping_shards(loader: str, cause: str, shared: int, sampled: int, words
     )
 
 
-def dropped_samples(loader: str, what: str, offered: Sequence[int], kept: Sequence[int], own_shard: bool) -> Finding:
-    sharder = "your DistributedSampler" if own_shard else "Lightning's injected sampler"
-    leave_out = "take the DistributedSampler out" if own_shard else "pass Trainer(use_distributed_sampler=False)"
+def dropped_samples(loader: str, what: str, offered: Sequence[int], shapes: Sequence[Shape], words: Wording) -> Finding:
+    words, kept = Wording() if shapes[0].own_shard else words, [shape.share or 0 for shape in shapes]
     return DroppedSamples.finding(
         "warning",
         loader,
-        f"Your {what} already gives each rank its own share, and {sharder} shards that again.",
+        f"Your {what} already gives each rank its own share, and {words.sharder} shards that again.",
         ranks=ranks.evidence([f"gets {k:,} of its {o:,} samples" for o, k in zip(offered, kept)]),
         consequence=f"In each epoch, {1 - sum(kept) / sum(offered):.0%} of the samples reach no rank.",
-        fix=f"{leave_out}, or drop the sharding in your {what}",
+        fix=f"{words.leave_sharding_off}, or drop the sharding in your {what}",
     )
 
 

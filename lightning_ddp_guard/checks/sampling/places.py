@@ -34,6 +34,8 @@ def of_order(job: Job, name: str, by_shuffler: bool) -> Line | None:
     loader, sampler = live[position], loaders.sampler_of(live[position])
     stream = None if loaders.is_indexed(loader) else getattr(loader, "dataset", loader)
     deciding = [chain.shuffler(loader) if by_shuffler else None, stream, loaders.wrapped_sampler(sampler), sampler]
+    if by_shuffler and job.trainer is None and chain.takes_epoch(deciding[0]):
+        return job.line_of("epoch")  # set_epoch belongs just above it
     own = (source.definition(link, "__iter__", "set_epoch") for link in deciding if link is not None)
     return next(filter(None, own), None) or of_loader(job, name, type(sampler).__name__, "DataLoader")
 

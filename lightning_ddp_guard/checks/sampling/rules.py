@@ -86,15 +86,16 @@ class MismatchedDataset(Rule, family=FAMILY, formerly=("overlapping-shards",)):
     """
 
 
-class DroppedSamples(Rule, family=FAMILY, needs_trainer=True):
+class DroppedSamples(Rule, family=FAMILY):
     """Samples reach no rank: they are sharded twice, or an evaluation drops them.
 
     A warning when the user's sampler, or a dataset that was cut by rank, gives each rank its own share and
-    Lightning's injected sampler then keeps 1/N of that. Also when the `drop_last` of a loader or a sampler
-    leaves samples of a map-style dataset out of an evaluation. Batch limits, and `drop_last` in training, are fine.
+    Lightning's injected sampler, or `accelerator.prepare`, then keeps 1/N of that. Also when the `drop_last` of a
+    loader or a sampler leaves samples of a map-style dataset out of an evaluation. Batch limits, and `drop_last` in
+    training, are fine.
 
-    Fix: pass `Trainer(use_distributed_sampler=False)`, or leave the sharding to Lightning. Evaluate with
-    `drop_last=False`.
+    Fix: shard once. Leave it to the framework, or switch its sharding off, as with `use_distributed_sampler=False`.
+    Evaluate with `drop_last=False`.
     """
 
 

@@ -42,7 +42,7 @@ class DatasetSizes(Observer):
         return None if size is None else DatasetSize(name, size, batches if name.startswith("train") else None)
 
     def observe(self, point: Point) -> Iterator[DatasetSize]:
-        if point in (Point.DATA_READY, Point.FIRST_PREDICTIONS, Point.EVALUATION_END):
+        if point in (Point.DATA_READY, Point.FIRST_PREDICTIONS) or self.follows_evaluations(point):
             for name, loader in self._loaders(training=point is Point.DATA_READY).items():
                 if name not in self._settled and (size := self._size(name, loader)):
                     yield size

@@ -33,7 +33,7 @@ class SameSplit(Observer):
 
     def observe(self, point: Point) -> Iterator[ValidationSet]:
         trainer = self.job.trainer
-        if point in (Point.FIRST_BATCH, Point.EVALUATION_END) and self.progress.count:
+        if (point is Point.FIRST_BATCH or self.follows_evaluations(point)) and self.progress.count:
             if self._trained is None and not (trainer and trainer.overfits) and self.job.evaluation_loaders():
                 self._read_datasets()
             yield from (ValidationSet(name, members.set_digest()) for name, members in self._unjudged.items())

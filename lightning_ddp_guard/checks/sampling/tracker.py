@@ -186,7 +186,7 @@ class Tracker:
             items,
             own_sampler and isinstance(sampler, DistributedSampler),
         )
-        return Layout(self.name, self.shape, self._wrapped(sampler))
+        return Layout(self.name, self.shape, self._wrapped(sampler), chain.share_that_is_dealt_again(loader))
 
     def _wrapped(self, sampler: object) -> WrappedSampler | None:
         if (listed := loaders.wrapped_sampler_indices(sampler)) is None or len(listed) > _MAX_SCANNED:

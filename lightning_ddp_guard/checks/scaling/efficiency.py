@@ -12,6 +12,7 @@ from lightning_ddp_guard.checks.scaling.rules import ScalingEfficiency
 from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.job import uses_manual_optimization
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.engine.observer import Context, Observer
 from lightning_ddp_guard.taps import autograd, ddp
@@ -124,7 +125,7 @@ class GradientNoise(Observer):
     def observe(self, point: Point) -> Iterator[GradientNorms]:
         if point is Point.BATCH and self._measured is not None and not self._synced:
             (local, averaged, scale), self._measured, job = self._measured, None, self.job
-            window = job.limits.accumulation if job.automatic_optimization else max(self._window, 1)
+            window = max(self._window, 1) if uses_manual_optimization(job) else job.limits.accumulation
             batch, adaptive = (sum(self.progress.batch_sizes) or 1) * window, is_adaptive(job.optimizers[0])
             norms = float(local) / scale**2, float(averaged) / scale**2
             yield GradientNorms(*norms, batch, adaptive, self._past, self._peak)

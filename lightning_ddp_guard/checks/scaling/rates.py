@@ -13,7 +13,7 @@ from lightning_ddp_guard.checks.scaling.rules import UnscaledLr
 from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.events import Event, Point
-from lightning_ddp_guard.core.job import Scheduled
+from lightning_ddp_guard.core.job import Scheduled, uses_manual_optimization
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.core.text import plural
 from lightning_ddp_guard.engine.observer import Context, Observer
@@ -111,11 +111,12 @@ class LearningRates(Observer):
             yield rates
 
     def _measure(self, point: Point) -> Rates | None:
-        job, manual = self.job, not self.job.automatic_optimization
-        sizes = [entry for entry in self._sizes if entry and len(entry) == len(self._sizes[0])]
+        job, manual, known = self.job, uses_manual_optimization(self.job), list(filter(None, self._sizes))
+        sizes = [entry for entry in known if len(entry) == len(known[0])]
         steady = self._is_declared() or (len(sizes) > 1 and all(entry == sizes[0] for entry in sizes))
         enough = steady or len(sizes) >= SIZES_TO_AVERAGE or point in (Point.EPOCH_END, Point.FIT_END)
-        if not sizes or not enough or (manual and not self._window):
+        knows_window = bool(self._window) if manual else job.limits.accumulation_is_known
+        if not sizes or not enough or not knows_window:
             return None
         return Rates(
             [sum(column) / len(sizes) for column in zip(*sizes)],

@@ -1,8 +1,8 @@
 """Cuts a plain loop into the engine's batches, so that all ranks count the same.
 
-A batch runs up to a backward pass that DDP averages, or else up to an optimizer step: ranks may differ in how often they
-fetch, or run passes without averaging. It stays open until the next one begins, since a loop may still update a queue or
-average by hand after the step.
+A batch runs up to a backward pass that DDP averages, or else up to an optimizer step: ranks may differ in how often
+they fetch, or run passes without averaging. It stays open until the next one begins, since a loop may still update a
+queue or average by hand after the step.
 """
 
 from torch import Tensor
@@ -21,7 +21,7 @@ class Batches:
         self._job, self._loop, self._bus, self._epochs = job, stage.loop, stage.bus, epochs
         self.joined = False  # inside `Join`, where ranks run different numbers of batches: they all count as one
         self._open = self.is_complete = self._stepped = False
-        self._through_ddp = bool(job.wrappers)  # the latest batch made a forward pass of a wrapper
+        self._through_ddp = bool(job.wrapped)  # the latest batch made a forward pass of a wrapper
         self.will_sync = False
         self._missed_a_backward = False
         self._backwards = 0
@@ -33,7 +33,6 @@ class Batches:
             self._loop.batch_ended()
 
     def abandon(self) -> None:
-        """What a script does to its weights once it has trained, on one rank perhaps, is no fault."""
         self._open = False
         self._loop.end_watch()
 

@@ -8,6 +8,7 @@ from lightning_ddp_guard.frameworks.loop.job import LoopJob
 from lightning_ddp_guard.frameworks.loop.passes import Pass
 
 STEPS_TO_MEASURE = 8
+STEPS_TO_KNOW = 3
 LEFT_EARLY = "break"  # an end of an epoch from which nothing follows for the other ranks
 
 
@@ -36,16 +37,23 @@ class Epochs:
             one.fetched = one.backwards = 0
 
     def _measure_accumulation(self, batches: int) -> None:
-        """The first step may count a prefetched batch too, and the last of an epoch may be short."""
+        """The first step may come early or count a prefetched batch, and the last of an epoch may be short."""
         if batches and self._steps < STEPS_TO_MEASURE:
             self._steps += 1
             known = self.job.limits.accumulation if self._steps > 2 else 1
             self.job.limits = self.job.limits._replace(accumulation=max(known, batches))
+            if self._steps == STEPS_TO_KNOW:
+                self.settle_accumulation()
+
+    def settle_accumulation(self) -> None:
+        if self._steps and not self.job.limits.accumulation_is_known:
+            self.job.limits = self.job.limits._replace(accumulation_is_known=True)
+            self.stage.loop.describe_run()
 
     def _begin(self, passes: list[Pass], together: bool) -> None:
         job, before = self.job, [one.loader for one in self.job.passes.epoch]
         job.passes.epoch, job.epoch, self._begun, self.running = passes, self._begun, self._begun + 1, True
-        job.lines["training loaders"] = passes[0].line
+        job.lines |= {"training loaders": passes[0].made_at, "epoch": passes[0].line}
         self.stage.loop.epoch_starts(new_loaders=together and not before)
         for one in passes:
             early, one.early = one.early or [], None

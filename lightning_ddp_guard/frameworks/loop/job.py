@@ -11,16 +11,17 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_ddp_guard.checks.sampling import chain
 from lightning_ddp_guard.core.errors import Unavailable
-from lightning_ddp_guard.core.job import Limits, Part, Phase, SavedState, Scheduled
+from lightning_ddp_guard.core.job import Backward, Limits, Part, Phase, SavedState, Scheduled
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.topology import Topology
 from lightning_ddp_guard.core.wording import Wording
 from lightning_ddp_guard.frameworks.loop import models
 from lightning_ddp_guard.frameworks.loop.models import Wrapped
-from lightning_ddp_guard.frameworks.loop.optimizers import Optimizers, tensors_of
+from lightning_ddp_guard.frameworks.loop.optimizers import Optimizers, holds_any, tensors_of
 from lightning_ddp_guard.frameworks.loop.passes import Passes
-from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.taps import loaders, stack
 from lightning_ddp_guard.taps.census import Census
 
 _FRAMEWORKS = ("lightning", "lightning_fabric", "accelerate", "transformers")
@@ -39,16 +40,15 @@ class LoopJob:
         self.topology, self.words, self.census, self.passes = topology, words, census, passes
         self.device, self.model = torch.device("cpu"), nn.Module()
         self.epoch = self.step = 0
-        self.limits = Limits(math.inf)  # a loop may leave its loader early, or go round it, whatever its length
+        self.limits = Limits(math.inf, accumulation_is_known=False)  # a loop may leave its loader, or go round it
         self.terminating = False
-        self.wrapped_parameters: dict[int, bool] = {}
         self.parameter_ids: set[int] = set()
-        self.wrappers: list[Wrapped] = []
+        self.wrapped: list[Wrapped] = []
         self.latest: Wrapped | None = None  # the wrapper of the latest training forward pass
         self.stepping = Optimizers(census)
         self.schedulers: Sequence[Scheduled] = ()
         self.helpers: Sequence[object] = ()
-        self.lines: dict[Part, Line | None] = {"loop": stack.calling_line()}
+        self.lines: dict[Part, Line | None] = {"loop": stack.calling_line()}  # which wraps the model, if any does
         self._models: list[nn.Module] = []
 
     def add_models(self, *added: nn.Module) -> None:
@@ -59,9 +59,8 @@ class LoopJob:
 
     def add_wrapper(self, wrapped: Wrapped) -> None:
         if (wrapper := wrapped.wrapper()) is not None:
-            self.wrappers.append(wrapped)
+            self.wrapped.append(wrapped)
             self.latest = wrapped
-            self.wrapped_parameters |= wrapped.parameters
             self.add_models(wrapper.module)
 
     def name_unwrapped_modules(self) -> None:
@@ -73,11 +72,26 @@ class LoopJob:
         """Of all that takes up a device's memory."""
         self.model, self._models, self.stepping = nn.Module(), [], Optimizers(self.census)
         self.schedulers = self.helpers = ()
-        self.wrapped_parameters, self.parameter_ids = {}, set()
+        self.parameter_ids = set()
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
         return self.latest.wrapper() if self.latest else None
+
+    @property
+    def wrappers(self) -> Sequence[DistributedDataParallel]:
+        return [wrapper for wrapped in self.wrapped if (wrapper := wrapped.wrapper()) is not None]
+
+    def wrapped_of(self, optimizer: Optimizer) -> Sequence[Wrapped]:
+        if len(self.wrapped) == 1 and self.stepping.leads(optimizer):
+            return self.wrapped
+        return [wrapped for wrapped in self.wrapped if holds_any(optimizer, wrapped.parameter_ids)]
+
+    def backward_before(self, optimizer: Optimizer) -> Backward:
+        if not self.wrapped:
+            return "unwrapped"
+        unsynced = (one.latest_pass for one in self.wrapped_of(optimizer) if one.latest_pass != "synced")
+        return next(unsynced, "synced")
 
     @property
     def optimizers(self) -> Sequence[Optimizer]:
@@ -96,12 +110,13 @@ class LoopJob:
         return [one.iterator() for one in self.passes.epoch]
 
     def split_by_loader(self, batch: object) -> Sequence[object]:
-        return cast(Sequence[object], batch or ())  # the driver lists the parts
+        return cast(Sequence[object], batch or [None] * len(self.passes.current()))  # the driver lists the parts
 
     def evaluation_loaders(self) -> Sequence[object]:
         trained = [one.loader.dataset for one in self.passes.epoch]
         others = [loader for loader in self.passes.evaluated.values() if not any(loader.dataset is d for d in trained)]
-        return others if trained else ()
+        # Those that every rank has come first, so that a place means the same on all.
+        return sorted(others, key=lambda loader: chain.deals_to(loaders.sampler_of(loader)) == 1) if trained else ()
 
     def evaluation_batch_limits(self) -> Sequence[float]:
         return [math.inf] * len(self.evaluation_loaders())
@@ -117,4 +132,5 @@ class LoopJob:
 
     def line_of(self, part: Part) -> Line | None:
         """Where the user's code first did it."""
-        return self.lines.get(part) or self.lines["loop"]
+        line = self.passes.evaluated_at if part == "evaluation loaders" else self.lines.get(part)
+        return line or self.lines["loop"]

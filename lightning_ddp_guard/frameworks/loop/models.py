@@ -6,16 +6,18 @@ from collections.abc import Collection, Iterable, Sequence
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ddp_guard.core.job import Backward
 from lightning_ddp_guard.taps import ddp
 from lightning_ddp_guard.taps.census import Census
 
 
 class Wrapped:
-    """What DDP was given. It keeps neither the wrapper nor the model alive."""
+    """One wrapper. It keeps neither that nor its model alive."""
 
     def __init__(self, wrapper: DistributedDataParallel) -> None:
         self.wrapper = weakref.ref(wrapper)
-        self.parameters = {id(tensor): tensor.requires_grad for tensor in wrapper.module.parameters()}
+        self.parameter_ids = set(map(id, wrapper.module.parameters()))
+        self.latest_pass: Backward = "around the wrapper"  # since its parameters were last stepped
 
 
 def as_one(models: Sequence[nn.Module]) -> nn.Module:

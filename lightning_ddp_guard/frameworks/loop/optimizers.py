@@ -17,7 +17,7 @@ _MAX_PARTS = 16
 
 class _LastStep(NamedTuple):
     epoch: int
-    count: int
+    batch: int
     version: int  # of its first tensor, after the step
 
 
@@ -66,7 +66,7 @@ class Optimizers:
         if optimizer in self.listed or not tensors or not all(isinstance(t, nn.Parameter) for t in tensors):
             return False
         self._last_steps[optimizer] = _LastStep(epoch, count, tensors[0]._version)
-        if last is None or last.version < 0 or last.epoch != epoch or not 0 < count - last.count <= MAX_BATCHES_APART:
+        if last is None or last.version < 0 or last.epoch != epoch or not 0 < count - last.batch <= MAX_BATCHES_APART:
             return False
         self._beside = [*self._beside, optimizer][-_MAX_PARTS:]
         self._relist()

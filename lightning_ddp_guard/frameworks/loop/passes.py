@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.taps import batches, stack
 from lightning_ddp_guard.taps.census import Census
 from lightning_ddp_guard.taps.loaders import MAX_UNDELIVERED, Loader
@@ -19,8 +20,9 @@ _clock = itertools.count()
 
 
 class Pass:
-    def __init__(self, loader: Loader, iterator: object) -> None:
+    def __init__(self, loader: Loader, iterator: object, made_at: Line | None) -> None:
         self.loader, self.line = loader, stack.calling_line()
+        self.made_at = made_at or self.line
         self.iterator: Callable[[], object] = weakref.ref(iterator)
         self.began_at = next(_clock)
         self.fetched_at = self.first_fetched_at = -1
@@ -48,22 +50,28 @@ class Passes:
         self._census = census
         self.epoch: list[Pass] = []  # of the loaders that make up the latest epoch; the first one decides its end
         self.evaluated: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
+        self.evaluated_at: Line | None = None  # where the first of those was made
         self._undecided: list[Pass] = []
+        self._others: list[Pass] = []  # the latest that is no epoch
         self._alongside: weakref.WeakSet[Loader] = weakref.WeakSet()  # loaders that existed as the epoch began
         self._passed_over: Callable[[], object] = lambda: None  # the latest of those that trained in between
 
     def begin(self, loader: Loader, iterator: object) -> None:
-        for earlier in (*self.epoch, *self._undecided):
+        for earlier in self._all():
             if earlier.iterator() is iterator:  # persistent workers serve every pass through one iterator
                 earlier.iterator = lambda: None
-        self._undecided = [*(one for one in self._undecided if not one.is_over), Pass(loader, iterator)]
+        new = Pass(loader, iterator, self._census.made_at.get(loader))
+        self._undecided = [*(one for one in self._undecided if not one.is_over), new]
         del self._undecided[:-MAX_UNDECIDED]
 
+    def _all(self) -> tuple[Pass, ...]:
+        return (*self.epoch, *self._undecided, *self._others)
+
     def of(self, iterator: object) -> Pass | None:
-        return next((one for one in (*self.epoch, *self._undecided) if one.iterator() is iterator), None)
+        return next((one for one in self._all() if one.iterator() is iterator), None)
 
     def note_batch(self, fetching: Pass, batch: object) -> None:
-        fetching.note(batch)
+        fetching.note(None if fetching in self._others else batch)
         if fetching.early is not None and (not torch.is_grad_enabled() or len(fetching.early) >= MAX_UNDELIVERED):
             self._rule_out(fetching)
 
@@ -71,15 +79,17 @@ class Passes:
         ended.ran_out = True
         if ended.early is not None and not ended.backwards:
             self._rule_out(ended)
+        if ended in self._others and not ended.backwards and len(self.evaluated) < MAX_UNDECIDED:
+            self.evaluated[id(ended.loader)], self.evaluated_at = ended.loader, self.evaluated_at or ended.made_at
+            self._others = []
 
     def note_backward(self) -> None:
-        for one in (*self.epoch, *self._undecided):
+        for one in self._all():
             one.backwards += one.fetched > 0
 
     def _rule_out(self, other: Pass) -> None:
         self._undecided.remove(other)
-        if not other.backwards and len(self.evaluated) < MAX_UNDECIDED:
-            self.evaluated[id(other.loader)] = other.loader
+        self._others, other.early, other.latest = [other], None, None
 
     def current(self) -> list[Pass]:
         """The passes that the step which is under way seems to draw on."""

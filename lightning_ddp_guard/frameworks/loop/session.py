@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_ddp_guard.core.finding import DDPGuardError
 from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.engine.roster import failure_from
+from lightning_ddp_guard.frameworks.loop import callers
 from lightning_ddp_guard.frameworks.loop.stages import Stages
 from lightning_ddp_guard.frameworks.loop.starts import Starts
 from lightning_ddp_guard.taps import endings, stack
@@ -22,7 +23,7 @@ from lightning_ddp_guard.taps.training import Run, tap_training
 
 
 class Session:
-    """It hears the thread that made the latest model's wrapper, and neither a prefetching thread nor a forked worker."""
+    """It hears the thread that made the latest wrapper, and neither a prefetching thread nor a forked worker."""
 
     def __init__(self, plan: Callable[[], Plan]) -> None:
         self._taps = taps = Taps(Account(Meter(), self._crash))
@@ -48,12 +49,14 @@ class Session:
         """The script may want the memory for something else."""
         training, driver = self._starts.training, self._stages.current
         if training and driver and self._is_heard() and not driver.stage.loop.progress.round[0]:
-            if driver.job.wrappers and not any(wrapped.wrapper() for wrapped in driver.job.wrappers):
+            if driver.job.wrapped and not driver.job.wrappers:
                 training.let_go_of_the_weights()
 
     # What torch's seams tell.
 
     def iterates(self, loader: Loader, make_iterator: Run) -> None:
+        if callers.loads_for_all_ranks():
+            return
         if training := self._starts.training:
             training.iterates(loader)
         self._starts.passes.begin(loader, make_iterator())
@@ -70,11 +73,12 @@ class Session:
             batch = fetch()
         except StopIteration:
             passes.note_end(source)
+            if training:
+                training.ran_out(source)
         else:
             passes.note_batch(source, batch)
-            return training.fetched(source, batch) if training else None
-        if training:
-            training.ran_out(source)
+            if training:
+                training.fetched(source, batch)
 
     def forward_starts(self, wrapper: DistributedDataParallel, inputs: object) -> None:
         if training := self._starts.training:

@@ -11,8 +11,8 @@ from lightning_ddp_guard.checks.scaling.rules import UnscaledLr
 from lightning_ddp_guard.core import options
 from lightning_ddp_guard.core.judge import Settings
 from lightning_ddp_guard.engine.plan import Plan
+from lightning_ddp_guard.frameworks.loop.callers import TRAINER, is_called_from
 from lightning_ddp_guard.frameworks.loop.session import Session
-from lightning_ddp_guard.frameworks.loop.wording import is_called_from
 from lightning_ddp_guard.report import terminal
 
 Asked = Callable[[], tuple[Mapping[str, object], Reference | None]]  # the script may call `watch` again
@@ -20,7 +20,7 @@ _BACKENDS_WITHOUT_A_STORE = ("mpi", "xla", "fake")
 
 
 def guard_the_group(asked: Asked) -> Session | None:
-    if is_called_from("lightning.pytorch.", "pytorch_lightning."):  # a Trainer has a driver of its own
+    if is_called_from(*TRAINER):  # a Trainer has a driver of its own
         return None
     if (backend := str(dist.get_backend()).lower()) in _BACKENDS_WITHOUT_A_STORE:
         _say(f"warning: the {backend} backend has no store over which the ranks could compare, so nothing is checked.")

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, finalize
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from lightning_ddp_guard.checks.sampling import chain
 from lightning_ddp_guard.core.status import BRIEF_SECONDS
 from lightning_ddp_guard.core.topology import Topology
 from lightning_ddp_guard.core.wording import Wording
@@ -20,7 +21,7 @@ from lightning_ddp_guard.frameworks.loop.training import Training
 from lightning_ddp_guard.frameworks.loop.wording import words_of_the_caller
 from lightning_ddp_guard.taps.census import Census
 from lightning_ddp_guard.taps.collectives import POINT_TO_POINT, Collective, tap_collectives
-from lightning_ddp_guard.taps.fingerprint import combine
+from lightning_ddp_guard.taps.fingerprint import combine, digests
 from lightning_ddp_guard.taps.layers import is_recomputing
 from lightning_ddp_guard.taps.patches import Call
 from lightning_ddp_guard.taps.tap import Taps
@@ -66,7 +67,7 @@ class Starts:
             self._stages.excuse(topology.SUBGROUP)
             return
         job, before = self._new_job(topology.of_replicas()), self._stages.current
-        untrained = before.job.wrappers if before and self.training and not self.training.has_begun else []
+        untrained = before.job.wrapped if before and self.training and not self.training.has_begun else []
 
         def wrap() -> None:
             init(wrapper, *args, **kwargs)
@@ -88,7 +89,7 @@ class Starts:
         owners = models.owners_of(trained, self._census)
         layout = topology.without_ddp(owners, trained, self._splits_the_model)
         shapes = [tuple(tensor.shape) for model in owners for tensor in model.parameters()]
-        told = combine([layout.data_shards, layout.why_no_replicas or shapes])
+        told = combine([layout.data_shards, layout.why_no_replicas or (shapes, self._experiment(optimizer))])
         if (alike := self._meetings.agree(name, seconds, told)) is None:
             return
         self._lone_steps = None
@@ -99,6 +100,14 @@ class Starts:
             self.training = Training(self._stages.begin(job, self._follow(name)), self._wrapped.get)
         else:
             self._stages.excuse("DDP wraps no model, and the ranks do not seem to be copies of one")
+
+    def _experiment(self, optimizer: Optimizer) -> list[object]:
+        """Ranks that share out no data may each be training a model of their own, as in a sweep or an ensemble."""
+        links = (link for one in self.passes.current() for link in chain.links(one.loader))
+        if any(chain.deals_to(link) > 1 for link in links):
+            return []
+        numbers = [value for group in optimizer.param_groups for value in group.values() if isinstance(value, float)]
+        return [*digests(tensors_of(optimizer)), *numbers]
 
     def _note_collective(self, call: Collective) -> None:
         """Pipelines send, and split layers reduce inside the backward pass. Averaging by hand comes after it."""

@@ -39,8 +39,7 @@ def without_ddp(models: Sequence[nn.Module], trained: Sequence[Tensor], splits_t
 
 def why_replicas_drift(job: LoopJob) -> str:
     """Empty where the ranks are meant to be equal after every step."""
-    wrappers = [wrapper for wrapped in job.wrappers if (wrapper := wrapped.wrapper())]
-    hooks = [state for wrapper in wrappers for _, state in getattr(wrapper, "_comm_hooks", ())]
+    hooks = [state for wrapper in job.wrappers for _, state in getattr(wrapper, "_comm_hooks", ())]
     names = (cls.__name__ for part in (*hooks, *job.optimizers) for cls in type(part).__mro__)
     local = any(name.startswith("PostLocalSGD") for name in names) or _has_averager()
     return "ranks differ by design under local SGD" if local else ""

@@ -12,6 +12,7 @@ from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.status import LEFT, RAN_OUT
 from lightning_ddp_guard.frameworks.loop import topology
 from lightning_ddp_guard.frameworks.loop.batches import Batches
+from lightning_ddp_guard.frameworks.loop.callers import FABRIC, is_called_from
 from lightning_ddp_guard.frameworks.loop.driver import LoopDriver
 from lightning_ddp_guard.frameworks.loop.epochs import LEFT_EARLY, Epochs
 from lightning_ddp_guard.frameworks.loop.models import Wrapped
@@ -28,7 +29,7 @@ class Training:
         self._epochs = Epochs(driver.job, driver.stage)
         self._batches = Batches(driver.job, driver.stage, self._epochs)
         self.has_begun = self._has_stepped = self._has_let_go = False
-        self._stepped: set[int] = set()  # optimizers, since anything else happened
+        self._stepped: list[Optimizer] = []  # since anything else happened
 
     def _begin(self) -> None:
         """By now the script has made its optimizers."""
@@ -42,14 +43,21 @@ class Training:
             self._loop.model_wrapped()
 
     def iterates(self, loader: Loader) -> None:
-        self._stage.bus.publish(events.LoaderPrepared(loader, loader, training=True))  # any may turn out to be
+        """Any loader may turn out to be for training. What Fabric was given is not known."""
+        self._stage.bus.publish(events.LoaderPrepared(None if is_called_from(*FABRIC) else loader, loader, True))
+
+    def _steps_are_over(self) -> None:
+        for optimizer in self._stepped:
+            for wrapped in self._job.wrapped_of(optimizer):
+                wrapped.latest_pass = "around the wrapper"
+        self._stepped.clear()
 
     def before_fetch(self, source: Pass) -> None:
         if source in self._job.passes.epoch:
             self._batches.close()
 
     def fetched(self, source: Pass, batch: object) -> None:
-        self._stepped.clear()
+        self._steps_are_over()
         if source in self._job.passes.epoch:
             self._epochs.deliver(source, batch)
             if not self._has_let_go:
@@ -59,7 +67,7 @@ class Training:
 
     def ran_out(self, source: Pass) -> None:
         if source in self._job.passes.epoch[:1]:
-            self._end_epoch(RAN_OUT if self._job.wrappers else LEFT_EARLY)
+            self._end_epoch(RAN_OUT if self._job.wrapped else LEFT_EARLY)
 
     def _end_epoch(self, how: str) -> None:
         self._epochs.end(LEFT_EARLY if self._batches.joined else how, together=not self._batches.joined)
@@ -67,16 +75,16 @@ class Training:
     def forward_starts(self, wrapper: DistributedDataParallel, inputs: object) -> None:
         if not torch.is_grad_enabled() or self._has_let_go or (wrapped := self._wrapped(wrapper)) is None:
             return
-        if wrapped not in self._job.wrappers:  # of an earlier stage, and trained on
+        if wrapped not in self._job.wrapped:  # of an earlier stage, and trained on
             self._job.add_wrapper(wrapped)
-        self._job.latest = wrapped
-        self._stepped.clear()
+        self._steps_are_over()
+        self._job.latest, wrapped.latest_pass = wrapped, "synced" if wrapper.require_backward_grad_sync else "unsynced"
         if wrapper.module.training:
             self._begin()
         self._batches.forward_starts(inputs, wrapper.module.training, wrapper.require_backward_grad_sync)
 
     def run_backward(self, loss: Tensor | None, backward: Run) -> None:
-        self._stepped.clear()
+        self._steps_are_over()
         self._epochs.note_backward()
         if self._batches.will_sync:
             self._begin()
@@ -85,19 +93,18 @@ class Training:
     def optimizer_steps(self, optimizer: Optimizer) -> None:
         job = self._job
         optimizer = job.stepping.outermost(optimizer)
-        if id(optimizer) in self._stepped or not self._leads(optimizer):
+        if optimizer in self._stepped or not self._leads(optimizer):
             job.stepping.note_writes_since_its_step(optimizer)
             return
-        self._stepped.add(id(optimizer))
+        self._stepped.append(optimizer)
         self._batches.steps()
         self._epochs.note_step(together=not self._batches.joined)
         if not self._has_stepped:
             self._has_stepped, job.lines["optimizers"] = True, stack.calling_line()
             job.schedulers = job.stepping.schedulers()
             self._loop.training_starts()
-            self._loop.describe_run()
         self._loop.optimizer_steps(optimizer)
-        job.step = self._loop.progress.count
+        job.step += len(self._stepped) == 1
 
     def _leads(self, optimizer: Optimizer) -> bool:
         job = self._job
@@ -115,13 +122,10 @@ class Training:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         job = self._job
-        if (
-            self.has_begun
-            and not self._has_let_go
-            and not job.stepping.leads(outer := job.stepping.outermost(optimizer))
-        ):
-            if job.stepping.note_other(outer, job.epoch, self._loop.progress.count):
-                job.name_unwrapped_modules()
+        if not self.has_begun or self._has_let_go or job.stepping.leads(outer := job.stepping.outermost(optimizer)):
+            return
+        if job.stepping.note_other(outer, job.epoch, self._loop.progress.count):
+            job.name_unwrapped_modules()
 
     def join_starts(self) -> None:
         if not self._has_let_go:
@@ -135,14 +139,15 @@ class Training:
             self._loop.epoch_ended()
 
     def let_go_of_the_weights(self) -> None:
-        """Once the script is done with its wrappers, or with everything."""
-        self._has_let_go = True
+        """Once the script is done with its wrappers."""
+        self._has_let_go, self._stepped = True, []
         self._batches.abandon()
-        self._stage.drop(lambda kind: kind.needs_replicas)
+        self._stage.drop(lambda kind: kind.needs_replicas or kind is LearningRates)
         self._job.let_go()
 
     def end(self) -> None:
-        self.let_go_of_the_weights()
+        self._batches.abandon()
+        self._epochs.settle_accumulation()
         running = self._epochs.running
         self._loop.batches_ended(LEFT)
         if running:

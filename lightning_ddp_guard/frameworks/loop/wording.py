@@ -1,9 +1,7 @@
 """Fixes as the users of Fabric, Accelerate and transformers would write them, and which of those a job uses."""
 
-import sys
-
 from lightning_ddp_guard.core.wording import Wording
-from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.frameworks.loop.callers import FABRIC, has_an_accelerator, is_called_from
 
 FABRIC_WORDS = Wording(
     set_epoch="call set_epoch(epoch) on the {} at the start of each epoch;"
@@ -15,6 +13,9 @@ FABRIC_WORDS = Wording(
     sync_batchnorm="call torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) before fabric.setup(model, optimizer)",
     find_unused="pass Fabric(strategy=DDPStrategy(find_unused_parameters=True))",
     register_parameters="make them parameters of a model that goes through fabric.setup(...)",
+    wrap_model="train what model, optimizer = fabric.setup(model, optimizer) returns",
+    leave_sharding_off="call fabric.setup_dataloaders(loader, use_distributed_sampler=False)",
+    sharder="fabric.setup_dataloaders",
     call_the_wrapper="call the model that fabric.setup(...) returns, and not the one that it was given",
     share_decision='decide on all ranks together: fabric.all_reduce a flag with reduce_op="max", and act on that',
     shared_values="fabric.all_reduce",
@@ -33,6 +34,9 @@ ACCELERATE_WORDS = Wording(
     sync_batchnorm="call torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) before accelerator.prepare(model)",
     find_unused="pass Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])",
     register_parameters="make them parameters of a model that goes through accelerator.prepare(...)",
+    wrap_model="train what model, optimizer = accelerator.prepare(model, optimizer) returns",
+    leave_sharding_off="keep this loader out of accelerator.prepare(...)",
+    sharder="accelerator.prepare",
     call_the_wrapper="call the model that accelerator.prepare(...) returns, and not the unwrapped one",
     share_decision="decide on all ranks together, with accelerator.set_trigger() and accelerator.check_trigger()",
     shared_values="accelerator.reduce",
@@ -50,6 +54,9 @@ TRANSFORMERS_WORDS = Wording(
     sync_batchnorm="call torch.nn.SyncBatchNorm.convert_sync_batchnorm(model) before transformers gets the model",
     find_unused="pass TrainingArguments(ddp_find_unused_parameters=True)",
     register_parameters="make them parameters of the model before train() is called",
+    wrap_model="train what self.accelerator.prepare(model) returns",
+    leave_sharding_off="return the loader from get_train_dataloader without self.accelerator.prepare",
+    sharder="transformers",
     call_the_wrapper="in compute_loss, call the model argument, and not self.model or model.module",
     share_decision="set control.should_training_stop from a value that all ranks share, such as a gathered metric",
     step="compute_loss",
@@ -59,18 +66,12 @@ TRANSFORMERS_WORDS = Wording(
 
 _BY_MODULE = {  # the more specific first
     "transformers.trainer.": TRANSFORMERS_WORDS,
-    "lightning.fabric.": FABRIC_WORDS,
-    "lightning_fabric.": FABRIC_WORDS,
+    **dict.fromkeys(FABRIC, FABRIC_WORDS),
     "accelerate.": ACCELERATE_WORDS,
 }
 
 
-def is_called_from(*packages: str) -> bool:
-    return any(f"{frame.module}.".startswith(packages) for frame in stack.outward())
-
-
 def words_of_the_caller(before: Wording) -> Wording:
     """Of the framework that this call comes through, if there is one."""
-    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    otherwise = ACCELERATE_WORDS if getattr(state, "_shared_state", None) else before
+    otherwise = ACCELERATE_WORDS if has_an_accelerator() else before
     return next((words for package, words in _BY_MODULE.items() if is_called_from(package)), otherwise)

@@ -86,6 +86,13 @@ class TrainerJob:
         return model if isinstance(model, DistributedDataParallel) else None
 
     @property
+    def wrappers(self) -> Sequence[DistributedDataParallel]:
+        return [] if (wrapper := self.ddp) is None else [wrapper]
+
+    def backward_before(self, optimizer: Optimizer) -> None:
+        return None
+
+    @property
     def optimizers(self) -> Sequence[Optimizer]:
         return self._trainer.optimizers
 
@@ -167,6 +174,8 @@ class TrainerJob:
 
     def line_of(self, part: Part) -> Line | None:
         """The hook that the user wrote for it. Loaders that were passed in have the call that passed them."""
+        if part == "wrap":  # the Trainer's own doing
+            return None
         evaluation = self.stage if self.stage in ("test", "predict") else "val"
         hook = {
             "step": "training_step" if self.stage == "fit" else f"{self.stage.replace('validate', 'validation')}_step",

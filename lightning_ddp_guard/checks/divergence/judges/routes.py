@@ -3,12 +3,12 @@
 from typing import Literal
 
 from lightning_ddp_guard.checks.divergence.rules import UnsyncedGradients
+from lightning_ddp_guard.core.job import Backward
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen
 from lightning_ddp_guard.core.wording import Wording
 
 Origin = Literal["reducer", "frozen", "foreign"]
-Backward = Literal["synced", "unsynced", "unseen"]  # the latest pass before a step; the loop did not make an unseen one
 
 
 class Route(Frozen):
@@ -24,6 +24,8 @@ class Route(Frozen):
 
 def explain(origin: Origin, route: Route, words: Wording) -> tuple[str, str, Line | None]:
     """The cause, its fix and its line."""
+    if route.backward == "unwrapped":
+        return "DDP wraps no model, and nothing else averages these gradients.", words.wrap_model, route.line
     if origin == "frozen":
         cause = "They did not require gradients when DDP wrapped the model, so its reducer does not hold them."
         fix = "leave them trainable until then, and hold them still with a rate of 0"
@@ -37,8 +39,10 @@ def explain(origin: Origin, route: Route, words: Wording) -> tuple[str, str, Lin
     if route.backward == "unseen":
         cause = "The step lies outside the loop's own, and a forward pass that goes around DDP arms no all-reduce."
         return cause, words.call_the_wrapper, route.line
+    if route.backward == "around the wrapper":
+        return "The forward pass went around DDP, so it armed no all-reduce.", words.call_the_wrapper, route.line
     if route.backward == "unsynced":
-        cause = "The last backward pass before the step ran under no_sync."
+        cause = "The last forward or backward pass before the step ran under no_sync."
         return cause, "keep the last forward and backward pass before each step outside no_sync", route.line
     return _after_a_synced_pass(route)
 

@@ -25,6 +25,7 @@ class WrappedSampler(Frozen):
 class Layout(RecordOf):
     shape: Shape
     wrapped: WrappedSampler | None = None
+    inner_share: int | None = None  # of a DistributedSampler whose batches are dealt out to the ranks again
 
 
 class ShowItems(Question):
@@ -50,9 +51,9 @@ def judge_layout(records: Sequence[Layout], settings: Settings) -> Outcomes:
     if shapes[0].stream:
         yield Undecided(DroppedSamples)
     elif len(wrapped) == len(records) and _are_shares(wrapped, shapes[0].size or 1):
-        yield findings.dropped_samples(
-            name, wrapped[0].name, [w.length for w in wrapped], [s.share or 0 for s in shapes], shapes[0].own_shard
-        )
+        yield findings.dropped_samples(name, wrapped[0].name, [w.length for w in wrapped], shapes, settings.words)
+    elif all(inner := [record.inner_share or 0 for record in records]):
+        yield findings.dropped_samples(name, "DistributedSampler", inner, shapes, settings.words)
     elif all(digests) and are_sharded(shapes) and not ranks.agree(digests):
         yield ShowItems(name, ranks.one_of_each(digests))
 
@@ -75,9 +76,7 @@ def judge_items(records: Sequence[SampledItems], settings: Settings) -> Outcomes
         yield findings.overlapping_shards(name, "listing", 0, 0, settings.words)
     elif relations == {"disjoint"} and shapes[0].injected and all(record.named for record in records):
         if len({shape.items for shape in shapes}) == len(shapes):
-            yield findings.dropped_samples(
-                name, "dataset", [s.size or 0 for s in shapes], [s.share or 0 for s in shapes], shapes[0].own_shard
-            )
+            yield findings.dropped_samples(name, "dataset", [s.size or 0 for s in shapes], shapes, settings.words)
 
 
 def relation(one: SampledItems, other: SampledItems) -> Literal["reordered", "disjoint", "unknown"]:

@@ -11,6 +11,7 @@ from lightning_ddp_guard.core.finding import Severity
 from lightning_ddp_guard.core.judge import Declined, Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Frozen, Message, Record
 from lightning_ddp_guard.core.text import plural
+from lightning_ddp_guard.core.wording import Wording
 
 Fit = Literal["fits", "high", "low"]
 
@@ -95,7 +96,9 @@ def judge_rates(records: Sequence[Rates], settings: Settings) -> Outcomes:
     first, (batch, how) = records[0], _global_batch(records)
     if (reference := settings.own(Reference)) is None:
         yield from (
-            [Undecided(UnscaledLr)] if first.before_first_step else _without_reference(first, len(records), batch)
+            [Undecided(UnscaledLr)]
+            if first.before_first_step
+            else _without_reference(first, len(records), batch, settings.words)
         )
         yield GlobalBatch(batch, settled=not first.before_first_step)
         return
@@ -114,11 +117,11 @@ def judge_rates(records: Sequence[Rates], settings: Settings) -> Outcomes:
     yield GlobalBatch(batch, settled=sure if found.wrong else all(peak.final for peak in first.peaks))
 
 
-def _without_reference(first: Rates, world: int, batch: float) -> Outcomes:
+def _without_reference(first: Rates, world: int, batch: float, words: Wording) -> Outcomes:
     if world == 1:
         yield Undecided(UnscaledLr, "there is one process, and no reference")
     elif first.resumed_at is None:
-        yield Undecided(UnscaledLr, "it needs a reference: LRScalingGuard(reference_lr=..., reference_batch_size=...)")
+        yield Undecided(UnscaledLr, f"it needs a reference: {words.reference}")
     else:
         peak, (batch_before, peak_before) = max(first.peaks[0].rates), first.resumed_at
         if math.isclose(peak, peak_before, rel_tol=TOLERANCE) and abs(math.log(batch / batch_before)) > 3 * TOLERANCE:

@@ -1,0 +1,51 @@
+"""Without DDP, a loop may average its gradients by hand or, now and then, its weights. The second lets ranks drift."""
+
+import torch
+
+from lightning_ddp_guard.core import events
+from lightning_ddp_guard.core.errors import Unavailable
+from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.engine.observer import Observer
+from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
+
+STEPS_TO_WAIT = 512  # local SGD goes up to 500 steps without averaging
+
+
+class AveragingByHand:
+    def __init__(self, observer: Observer) -> None:
+        self._job, self._taps = observer.job, observer.taps.nested()
+        self.is_awaited = self._job.trainer is None and not self._job.wrappers
+        self._before_a_step = False
+        if self.is_awaited:
+            self._parameters = list(self._job.model.parameters())
+            observer.listen(events.BackwardStarts, self._note_place, self._taps)
+            observer.listen(events.OptimizerSteps, self._note_place, self._taps)
+            tap_collectives(self._taps, self._note_collective)
+
+    def _note_place(self, event: events.Event) -> None:
+        self._before_a_step = isinstance(event, events.BackwardStarts)
+
+    def _note_collective(self, call: Collective) -> None:
+        if call.given is None or not self._carries_the_model(call.given):
+            return
+        if not self._before_a_step:
+            raise Unavailable("ranks differ by design where their weights are averaged by hand")
+        self._stop_waiting()
+
+    def _carries_the_model(self, given: torch.Tensor) -> bool:
+        """Tensor by tensor, flat, or pickled."""
+        sizes = [tensor.numel() for tensor in self._parameters]
+        trained = sum(tensor.numel() for tensor in self._parameters if tensor.requires_grad)
+        return any(given.shape == t.shape and t.numel() > 1 for t in self._parameters) or (
+            given.dim() == 1 and given.numel() >= min(trained, max(sizes, default=0) * 4)
+        )
+
+    def may_still_come(self, point: Point) -> bool:
+        """Whether the ranks might yet average their weights, so that a difference proves nothing."""
+        if self._job.epoch or self._job.step >= STEPS_TO_WAIT or point is Point.FIT_END:
+            self._stop_waiting()
+        return self.is_awaited
+
+    def _stop_waiting(self) -> None:
+        self.is_awaited, self._parameters = False, []
+        self._taps.remove()
