@@ -53,8 +53,11 @@ compat-launchers: .venv/.ready
 compat-bolts: .venv-bolts/.built
 	$(compat_test) tests/compat/test_bolts.py tests/compat/test_versions.py
 
-compat-lightly compat-models: compat-%: .venv-%/.built
-	$(compat_test) tests/compat/test_$*.py
+compat-lightly: .venv-lightly/.built
+	$(compat_test) tests/compat/test_lightly.py
+
+compat-models: .venv-models/.built
+	$(compat_test) tests/compat/test_models.py tests/compat/test_accelerate.py
 
 compat-oldest compat-newest: compat-%: .venv-%/.built
 	$(compat_test) tests/compat/test_versions.py

@@ -130,7 +130,7 @@ def current_request() -> tuple[dict[str, object], Reference | None]:
 def leave_it_to_the_trainer() -> None:
     """A Trainer's own driver is starting, perhaps on a group that the script made."""
     if _session is not None:
-        _session.close()
+        _session.close(writes=False)
     _tell_the_command()
 
 

@@ -70,7 +70,8 @@ class GuardedStage:
         self.loop = Loop(job, self._progress, self.bus, self._auditor, self._roster, self.peers, report)
         self._crashed = self._closed = False
 
-    def begin(self) -> None:
+    def begin(self, writes: bool = True) -> None:
+        """Without `writes`, the report waits for a finding or for the end."""
         report, own_folder = self.report, self._plan.options.report_dir
         report.folder = report.folder or self._driver.default_report_folder()
         marks = self._plan.marks_without_evidence(self._job)
@@ -85,7 +86,8 @@ class GuardedStage:
         for kind, settings in plan.participants(self._job):
             self._roster.enlist(kind, settings, partial(self._make, kind, settings))
         self.peers.begin(plan.options.hang_timeout, self._auditor.diagnose, self._auditor.judge_late)
-        report.write()
+        if writes:
+            report.write()
         self._auditor.agree_on_repairs()
         self._auditor.audit(Point.SETUP, Wait.AS_THE_JOB_WOULD)
 

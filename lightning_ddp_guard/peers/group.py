@@ -179,6 +179,8 @@ class Peers:
         self._progress.ending = "broken" if innocent else "raised"
         watchdog.poke()
         if summary.is_exit:
+            if not self._job.terminating:
+                watchdog.explained.wait(3 * self._heartbeat.period)  # for rank 0 to write the report
             return None
         watchdog.explained.wait(2 * self._heartbeat.patience + 1)
         first = watchdog.first_error

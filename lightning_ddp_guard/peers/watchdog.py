@@ -101,7 +101,7 @@ class Watchdog:
         if (notice := self._errors.notice(statuses, grace=2 * self._heartbeat.period)) and (error := notice.raised):
             if not error.is_exit:
                 self._report.note("exception", {"rank": error.rank, "type": error.type, "where": error.where})
-                self._report.write()
+            self._report.write(page=True)  # a launcher is about to kill this rank
             if notice.raised_alone:
                 self._report.say(f"{error.describe()}\n{error.traceback}")
             self._post(replace(notice, raised=replace(error, traceback="")))

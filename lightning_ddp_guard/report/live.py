@@ -79,14 +79,15 @@ class LiveReport:
         if self.speaks:
             terminal.show(terminal.remark(message))
 
-    def write(self, final: bool = False) -> bool:
-        """A `final` write adds the page. Returns whether the report is known to be on disk."""
+    def write(self, final: bool = False, page: bool = False) -> bool:
+        """A `final` write adds the page, and is waited for. Returns whether the report is known to be on disk."""
         with self._lock:
             for parent in self._for_parent:
                 parent.write(self.document)
             if not self.speaks:
                 return False
-            self._unwritten = copy.deepcopy(self.document), final or bool(self._unwritten and self._unwritten[1])
+            page = page or final or bool(self._unwritten and self._unwritten[1])
+            self._unwritten = copy.deepcopy(self.document), page
             if self._writer is None:
                 self._writer = threading.Thread(target=self._write_latest, name="ddp-guard-writer", daemon=True)
                 self._writer.start()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lightning_ddp_guard.core.line import Line
 
 PLUMBING = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
-PLUMBING |= {"torchmetrics", "lightning_ddp_guard"}
+PLUMBING |= {"torchmetrics", "accelerate", "lightning_ddp_guard"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 _PYTHONS = (sysconfig.get_path("stdlib"), "<frozen", "<string>")
 _LIBRARIES = (*_INSTALLED, *_PYTHONS)

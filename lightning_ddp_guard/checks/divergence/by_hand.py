@@ -17,7 +17,7 @@ class AveragingByHand:
         self.is_awaited = self._job.trainer is None and not self._job.wrappers
         self._before_a_step = False
         if self.is_awaited:
-            self._parameters = list(self._job.model.parameters())
+            self._largest = max((t for t in self._job.model.parameters() if t.requires_grad), key=torch.numel)
             observer.listen(events.BackwardStarts, self._note_place, self._taps)
             observer.listen(events.OptimizerSteps, self._note_place, self._taps)
             tap_collectives(self._taps, self._note_collective)
@@ -26,7 +26,7 @@ class AveragingByHand:
         self._before_a_step = isinstance(event, events.BackwardStarts)
 
     def _note_collective(self, call: Collective) -> None:
-        if call.given is None or not self._carries_the_model(call.given):
+        if call.given is None or call.operation == "broadcast" or not self._carries_the_model(call.given):
             return
         if not self._before_a_step:
             raise Unavailable("ranks differ by design where their weights are averaged by hand")
@@ -34,11 +34,9 @@ class AveragingByHand:
 
     def _carries_the_model(self, given: torch.Tensor) -> bool:
         """Tensor by tensor, flat, or pickled."""
-        sizes = [tensor.numel() for tensor in self._parameters]
-        trained = sum(tensor.numel() for tensor in self._parameters if tensor.requires_grad)
-        return any(given.shape == t.shape and t.numel() > 1 for t in self._parameters) or (
-            given.dim() == 1 and given.numel() >= min(trained, max(sizes, default=0) * 4)
-        )
+        if not given.is_floating_point():
+            return given.dtype == torch.uint8 and given.nbytes >= self._largest.nbytes
+        return given.shape == self._largest.shape or (given.dim() == 1 and given.numel() >= self._largest.numel())
 
     def may_still_come(self, point: Point) -> bool:
         """Whether the ranks might yet average their weights, so that a difference proves nothing."""
@@ -47,5 +45,5 @@ class AveragingByHand:
         return self.is_awaited
 
     def _stop_waiting(self) -> None:
-        self.is_awaited, self._parameters = False, []
+        self.is_awaited = False
         self._taps.remove()

@@ -115,7 +115,9 @@ class Delivery(Observer):
             return
         draws = self._draws.record(after_batch=point is Point.BATCH)
         yield draws
-        if not self._sent_at:
+        if not self._trackers:  # a plain loop's epoch is known only at its first step
+            return
+        if not self._sent_at and self.job.trainer:
             yield from self._resumes.records()
         # Samples are sent ever more rarely within an epoch, at the same audits on every rank.
         due = point is Point.EPOCH_END or count >= 2 * self._sent_at

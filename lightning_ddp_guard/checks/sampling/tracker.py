@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from lightning_ddp_guard.checks.sampling import chain, contents
 from lightning_ddp_guard.checks.sampling.chain import Counters
@@ -171,7 +171,9 @@ class Tracker:
             self.shape = Shape(stream, not loaders.is_indexed(loader), workers, repeats)
             return Layout(self.name, self.shape)
         sampler, self.members = loaders.sampler_of(loader), members_of(loader.dataset)
-        share = None if sampler is loader.batch_sampler else loaders.length_of(sampler)
+        # A batch sampler of another kind may keep only a part of what its sampler gives.
+        passes_all_on = loader.batch_sampler is None or type(loader.batch_sampler).__iter__ is BatchSampler.__iter__
+        share = loaders.length_of(sampler) if passes_all_on else None
         share = share or (self._length or 0) * (loaders.declared_batch_size(loader) or 0) or None
         injected = loaders.is_stock_shard(sampler) and sampler.num_replicas > 1
         items = self.members.order_digest() if self.members and self.members.by_content else ""

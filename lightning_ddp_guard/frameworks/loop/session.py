@@ -30,6 +30,13 @@ class Session:
         self._stages = Stages(plan, taps.account)
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._exit: SystemExit | None = None
+        try:
+            self._attach(taps)
+        except BaseException:
+            taps.remove()
+            raise
+
+    def _attach(self, taps: Taps) -> None:
         self._starts = Starts(self._stages, taps, taps.add(self._wrapper_died))
         tap_training(taps, lambda: self if self._is_heard() else None)
         taps.around(DistributedDataParallel, "__init__", self._wraps)
@@ -127,11 +134,11 @@ class Session:
         finally:
             self.close()
 
-    def close(self) -> None:
+    def close(self, writes: bool = True) -> None:
         self._taps.remove()
         self._starts.training = None
         if os.getpid() == self._process:
-            self._stages.close()
+            self._stages.close(writes)
 
     def _crash(self, error: Exception) -> None:
         if isinstance(error, DDPGuardError):

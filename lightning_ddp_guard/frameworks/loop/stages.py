@@ -16,6 +16,7 @@ from lightning_ddp_guard.frameworks.loop.driver import LoopDriver
 from lightning_ddp_guard.frameworks.loop.job import LoopJob
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.live import LiveReport
+from lightning_ddp_guard.taps.patches import replaced
 from lightning_ddp_guard.taps.tap import Account
 
 
@@ -48,16 +49,18 @@ class Stages:
         except BaseException:
             driver.stage.abandon()
             raise
-        self.close()
+        self.close(writes=False)
         self.current, self._account.meter = driver, driver.stage.cost.meter
         document = self.report.document
         document.checks = {rule: check for rule, check in document.checks.items() if check["status"] != "skipped"}
-        driver.stage.taps.contain(driver.stage.begin)()
+        driver.stage.taps.contain(driver.stage.begin)(writes=plan is None)
         return driver
 
-    def close(self) -> None:
-        if self.current is not None:
-            self.current.stage.close()
+    def close(self, writes: bool = True) -> None:
+        """Without `writes`, a stage that has not trained leaves no report."""
+        if (driver := self.current) is not None:
+            with replaced(self.report, "speaks", self.report.speaks and (writes or driver.stage.loop.has_run)):
+                driver.stage.close()
         self.current = None
 
 

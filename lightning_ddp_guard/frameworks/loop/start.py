@@ -11,6 +11,7 @@ from lightning_ddp_guard.checks.scaling.rules import UnscaledLr
 from lightning_ddp_guard.core import options
 from lightning_ddp_guard.core.judge import Settings
 from lightning_ddp_guard.engine.plan import Plan
+from lightning_ddp_guard.engine.roster import failure_from
 from lightning_ddp_guard.frameworks.loop.callers import TRAINER, is_called_from
 from lightning_ddp_guard.frameworks.loop.session import Session
 from lightning_ddp_guard.report import terminal
@@ -27,7 +28,11 @@ def guard_the_group(asked: Asked) -> Session | None:
         return None
     if options.resolve(asked()[0]).fix:
         _say("warning: repairs need a Lightning Trainer, so none is made. Faults are reported as usual.")
-    return Session(lambda: _plan(*asked()))
+    try:
+        return Session(lambda: _plan(*asked()))
+    except Exception as error:
+        _say(f"warning: the guard cannot start ({failure_from(error, dist.get_rank())[1]}). The job goes on.")
+        return None
 
 
 def _plan(given: Mapping[str, object], reference: Reference | None) -> Plan:
