@@ -3,16 +3,23 @@
 import functools
 import gc
 import itertools
+import os
 import statistics
 import threading
 import time
 from typing import NamedTuple
 
 import lightning.pytorch as pl
+import torch.distributed as dist
+import torch.nn.functional as F
 from lightning.pytorch.callbacks.spike import SpikeDetection
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks import models
 from benchmarks.harness import FORK, make_trainer, seconds_in_guard, side_by_side, table
+from lightning_ddp_guard import watching
+from lightning_ddp_guard.taps.tap import Meter
 
 WARM_UP = 65  # past the doubling audits, so that every 100 steps hold exactly one
 ROUNDS = 3
@@ -51,20 +58,23 @@ class Clock(pl.Callback):
         self.seconds, self.in_guard, self.ends = 0.0, [], []
 
     def on_train_batch_start(self, trainer, *_):
-        done = trainer.global_step - WARM_UP
+        self.tick(trainer.global_step, trainer.global_rank, seconds_in_guard(trainer))
+
+    def tick(self, step, rank, in_guard):
+        done = step - WARM_UP
         if done < 0:
             return
         if done == 0:
             gc.collect()  # one full collection is due after the imports, and would land on one side's clock
-        self.in_guard.append(seconds_in_guard(trainer))
+        self.in_guard.append(in_guard)
         if done > 0 and done % self.turn == 0:
             self.seconds += time.perf_counter() - self.began
-            self.turns.pass_on(self.side, trainer.global_rank)
+            self.turns.pass_on(self.side, rank)
         if done in (0, self.steps):
             self.turns.everyone.wait()
             self.ends.append((time.perf_counter(), seconds_in_guard_threads()))
         if done < self.steps and done % self.turn == 0:
-            self.turns.take(self.side, trainer.global_rank)
+            self.turns.take(self.side, rank)
             self.began = time.perf_counter()
 
     def timing(self):
@@ -78,13 +88,31 @@ def seconds_in_guard_threads():
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
 
-def one_round(make, steps, turn, names):
+def in_a_trainer(module, name, clock, steps):
+    extra = [SpikeDetection(atol=1e9)] if name == "spike" else []
+    make_trainer("ddp_guard" if name == "guard" else "ddp", steps, [clock, *extra]).fit(module)
+
+
+def in_a_plain_loop(module, name, clock, steps):
+    if name == "guard":
+        watching.watch()
+    dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=RANKS)
+    model, optimizer = DistributedDataParallel(module.network), module.configure_optimizers()
+    meter = watching.session.meter if name == "guard" else Meter()
+    loader = DataLoader(module.data, module.batch, sampler=DistributedSampler(module.data), collate_fn=tuple)
+    for step, (inputs, labels) in enumerate(itertools.islice(loader, steps)):
+        clock.tick(step, dist.get_rank(), meter.spent)
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+
+
+def one_round(loop, make, steps, turn, names):
     turns = Turns(len(names))
 
     def job(side, name):
         clock = Clock(turns, side, steps, turn)
-        extra = [SpikeDetection(atol=1e9)] if name == "spike" else []
-        make_trainer("ddp_guard" if name == "guard" else "ddp", WARM_UP + steps + 1, [clock, *extra]).fit(make())
+        loop(make(), name, clock, WARM_UP + steps + 1)
         return clock.timing()
 
     sides = side_by_side([functools.partial(job, *side) for side in enumerate(names)], RANKS)
@@ -92,9 +120,9 @@ def one_round(make, steps, turn, names):
     return {name: min(ranks, key=lambda timing: timing.inside) for name, ranks in zip(names, sides)}
 
 
-def row(model, make, steps, turn):
+def row(model, make, steps, turn, loop=in_a_trainer):
     names = ["stock", "guard", "stock again", *(["spike"] if model == "Tiny" else [])]
-    rounds = [one_round(make, steps, turn, names) for _ in range(ROUNDS)]
+    rounds = [one_round(loop, make, steps, turn, names) for _ in range(ROUNDS)]
 
     def against_stock(name):
         if name not in names:
@@ -110,4 +138,6 @@ def row(model, make, steps, turn):
 
 def main():
     header = ["Model", "Stock step", "Counted in the guard", "Its threads", "A batch between audits"]
-    table([*header, "Guard / stock", "Stock / stock", "SpikeDetection / stock"], (row(*job) for job in JOBS))
+    plain = [(f"{model}, plain loop", *rest, in_a_plain_loop) for model, *rest in (JOBS[0], JOBS[2])]
+    rows = (row(*job) for job in (*JOBS, *plain))
+    table([*header, "Guard / stock", "Stock / stock", "SpikeDetection / stock"], rows)

@@ -33,7 +33,7 @@ class Request:
 
 
 request: Request | None = None
-_session: "Session | None" = None
+session: "Session | None" = None
 
 
 def watch(
@@ -116,10 +116,10 @@ def _follow_groups(c10d: ModuleType) -> None:
 
 
 def _guard_the_group() -> None:
-    global _session
+    global session
     from lightning_ddp_guard.frameworks.loop import start
 
-    if (_session := start.guard_the_group(current_request)) is not None:
+    if (session := start.guard_the_group(current_request)) is not None:
         _tell_the_command()
 
 
@@ -129,8 +129,8 @@ def current_request() -> tuple[dict[str, object], Reference | None]:
 
 def leave_it_to_the_trainer() -> None:
     """A Trainer's own driver is starting, perhaps on a group that the script made."""
-    if _session is not None:
-        _session.close(writes=False)
+    if session is not None:
+        session.close(writes=False)
     _tell_the_command()
 
 

@@ -15,6 +15,7 @@ BRIEF_SECONDS = 3.0
 class Wait(str, Enum):
     """How long a rank waits for the others in a round. If they do not come, the round is judged later."""
 
+    IN_PASSING = "in passing"  # where the others need not come at all
     BRIEFLY = "briefly"
     WHILE_THEY_WORK = "while they work"  # a rank that makes progress is not waiting for this one
     AS_THE_JOB_WOULD = "as the job would"  # the job's own collective comes next

@@ -142,7 +142,8 @@ class Loop:
     def epoch_ended(self) -> None:
         """After all of the user's hooks, and after logged values are reduced."""
         if self.progress.epoch_audited:
-            self._auditor.audit(Point.EPOCH_END)
+            # The loaders of a plain loop may end at different batches, and go round again.
+            self._auditor.audit(Point.EPOCH_END, Wait.BRIEFLY if self._job.trainer else Wait.IN_PASSING)
 
     def training_ends(self, stopped: bool = False) -> None:
         """`stopped`: ahead of its limits, because the user's code asked for that."""

@@ -7,6 +7,7 @@ from lightning_ddp_guard.core.events import Point
 from lightning_ddp_guard.core.status import BRIEF_SECONDS, RankStatus, Wait, waiting_ranks
 
 SHORTEST_SECONDS = 0.2
+SECONDS_IN_PASSING = 0.5
 
 
 class Patience:
@@ -22,6 +23,8 @@ class Patience:
         expected = wait is Wait.AS_THE_JOB_WOULD or point == Point.BATCH
         if self._missed[point] > expected or (self._missed_at == count and not expected):
             return Wait.BRIEFLY, SHORTEST_SECONDS
+        if wait is Wait.IN_PASSING:
+            return Wait.BRIEFLY, SECONDS_IN_PASSING
         # The late rank may be in a collective that waits for this one, and must not time out.
         brief = min(BRIEF_SECONDS, self._group_timeout / 4)
         return wait, brief if wait is Wait.BRIEFLY else self._group_timeout / 2

@@ -37,7 +37,8 @@ class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
     backbone that is unfrozen later (stock `BackboneFinetuning`), a plain tensor in the optimizer, a module
     that a callback trains, `loss.backward()` in place of `self.manual_backward(loss)`, and steps outside
     `training_step` whose forward pass goes around the wrapper. After a pass that was synced, the cause may be
-    `static_graph`, a communication hook, code that changes gradients, or the link itself.
+    `static_graph`, a communication hook, code that changes gradients, or the link itself. In a plain loop it is
+    mostly `no_sync` around the last pass, a call of `.module`, or a model that was never wrapped or prepared.
 
     Fix: the finding gives the one for what the job was seen to do. Make every trained tensor a parameter that
     requires gradients when `fit` starts; to hold a part still, keep it out of the optimizer or give it a rate of 0.

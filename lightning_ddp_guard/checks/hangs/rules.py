@@ -38,6 +38,7 @@ class UnevenBatches(Rule, family=FAMILY, repairable=True):
     An error, before the first batch for loaders with a length; for streams, as soon as one rank runs out
     while another goes on. The ranks' collectives then pair wrongly: the job hangs, crashes, or exits 0 with
     its ranks in different epochs. Uneven evaluation is legal, and so is a `max_steps` that ends the run first.
+    A plain loop may go round its loader or use `Join`, so there it fires once a rank has run out and does not go on.
 
     Fix: give every rank the same number of batches. Cut the shards to the shortest, or set
     `limit_train_batches` to a number that every rank reaches.
@@ -53,6 +54,7 @@ class RankLocalStop(Rule, family=FAMILY, formerly=("uneven-batches", "collective
     An error when `trainer.should_stop` is set, or `on_train_batch_start` returns -1, on some ranks while another
     goes on. Lightning shares neither, so a stop that follows from a rank's own loss, clock or data leaves the others
     waiting for ever. A stop on all ranks at the same batch is fine, as `EarlyStopping` and `max_time` make it.
+    In a plain loop, it is a script that is done on one rank while others wait in a later batch.
 
     Fix: decide together, with `stop = self.trainer.strategy.reduce_boolean_decision(stop, all=False)` on every
     rank, and act on that.

@@ -45,6 +45,10 @@ class Session:
         endings.before_the_process_ends(taps, self._end)
         taps.contain(self._starts.group_is_made)()
 
+    @property
+    def meter(self) -> Meter:
+        return self._taps.account.meter
+
     def _is_heard(self) -> bool:
         return threading.get_ident() == self._thread and os.getpid() == self._process
 
