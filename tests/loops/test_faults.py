@@ -30,9 +30,10 @@ def test_a_missing_set_epoch_stops_every_rank(launch):
     assert "sampler.set_epoch(epoch)" in found["fix"] and source_at(found) == "for batch in loader:"
 
 
-def test_an_endless_loader_that_never_sets_the_epoch(launch):
+def test_an_endless_loader_whose_epoch_is_set_once(launch):
     def script():
         model, loader = wrapped(), sharded()
+        loader.sampler.set_epoch(0)
         optimizer, batches = sgd(model), iter(loader)
         for _ in range(20):
             if (batch := next(batches, None)) is None:

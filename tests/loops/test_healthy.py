@@ -291,6 +291,28 @@ def probe_that_rank_zero_fits_between_epochs():
 
 
 @script(*USUAL)
+def a_latent_for_each_of_the_ranks_own_samples():
+    model, latents = wrapped(), nn.Embedding(96, 6)
+    optimizer, own = sgd(model), sgd(latents)
+    for x, y, ids in epochs_of(DataLoader(Rows(48, first=48 * rank()), 8, shuffle=True)):
+        own.zero_grad()
+        step(optimizer, loss_of(model, (x + latents(ids), y)))
+        own.step()
+    return [model]
+
+
+@script(*USUAL)
+def two_passes_in_each_epoch():
+    model, loader = wrapped(), sharded()
+    optimizer = sgd(model)
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        for batch in itertools.chain(loader, loader):
+            step(optimizer, loss_of(model, batch))
+    return [model]
+
+
+@script(*USUAL)
 def optimizer_with_a_closure():
     model = wrapped()
     optimizer = sgd(model)

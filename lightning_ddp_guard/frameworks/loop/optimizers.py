@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -32,6 +32,7 @@ class Optimizers:
         self._leading: list[Optimizer] = []  # every rank steps these together
         self._beside: list[Optimizer] = []
         self._last_steps: WeakKeyDictionary[Optimizer, _LastStep] = WeakKeyDictionary()
+        self._local: WeakSet[Optimizer] = WeakSet()
         self._parts: set[int] = set()
 
     def outermost(self, optimizer: Optimizer) -> Optimizer:
@@ -63,10 +64,15 @@ class Optimizers:
         An attack's optimizer is new each time, a probe's runs between epochs, and an inner loop's model is reset.
         """
         tensors, last = tensors_of(optimizer), self._last_steps.get(optimizer)
-        if optimizer in self.listed or not tensors or not all(isinstance(t, nn.Parameter) for t in tensors):
+        if optimizer in self.listed or optimizer in self._local:
+            return False
+        if not tensors or not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
             return False
         self._last_steps[optimizer] = _LastStep(epoch, count, tensors[0]._version)
         if last is None or last.version < 0 or last.epoch != epoch or not 0 < count - last.batch <= MAX_BATCHES_APART:
+            return False
+        if all(map(_is_a_table, tensors)):
+            self._local.add(optimizer)
             return False
         self._beside = [*self._beside, optimizer][-_MAX_PARTS:]
         self._relist()
@@ -88,6 +94,13 @@ class Optimizers:
 
 def holds_any(optimizer: Optimizer, parameters: Container[int]) -> bool:
     return any(id(tensor) in parameters for tensor in tensors_of(optimizer))
+
+
+def _is_a_table(tensor: Tensor) -> bool:
+    """Whether a step touches few of its rows, as with a latent or a pose for each of this rank's samples."""
+    if (gradient := tensor.grad) is None or gradient.dim() < 2:
+        return False
+    return gradient.is_sparse or 4 * int(gradient.flatten(1).any(1).sum()) <= len(gradient)
 
 
 def _parts_of(optimizer: Optimizer) -> set[int]:

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_ddp_guard.core.line import Line
+from lightning_ddp_guard.frameworks.loop.reseeding import Reseeding
 from lightning_ddp_guard.taps import batches, stack
 from lightning_ddp_guard.taps.census import Census
 from lightning_ddp_guard.taps.loaders import MAX_UNDELIVERED, Loader
@@ -46,8 +47,8 @@ class Pass:
 
 
 class Passes:
-    def __init__(self, census: Census) -> None:
-        self._census = census
+    def __init__(self, census: Census, reseeding: Reseeding) -> None:
+        self._census, self._reseeding = census, reseeding
         self.epoch: list[Pass] = []  # of the loaders that make up the latest epoch; the first one decides its end
         self.evaluated: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
         self.evaluated_at: Line | None = None  # where the first of those was made
@@ -111,7 +112,7 @@ class Passes:
         """At an optimizer step: the passes of the epoch that it is the first step of, if it is."""
         found = [one for one in self._successors() if one.fetched <= one.backwards + PREFETCHED]
         self._undecided = [one for one in self._undecided if not one.fetched]
-        if not found:
+        if not found or self._reseeding.continues_an_epoch(found[0].loader):
             return []
         loader, before = found[0].loader, self._passed_over()
         # Tasks that take turns are not epochs of one another. A loader that comes twice in a row has taken over.

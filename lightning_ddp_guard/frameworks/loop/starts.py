@@ -16,6 +16,7 @@ from lightning_ddp_guard.frameworks.loop.meeting import Meetings
 from lightning_ddp_guard.frameworks.loop.models import Wrapped
 from lightning_ddp_guard.frameworks.loop.optimizers import tensors_of
 from lightning_ddp_guard.frameworks.loop.passes import Passes
+from lightning_ddp_guard.frameworks.loop.reseeding import Reseeding
 from lightning_ddp_guard.frameworks.loop.stages import Stages
 from lightning_ddp_guard.frameworks.loop.training import Training
 from lightning_ddp_guard.frameworks.loop.wording import words_of_the_caller
@@ -36,7 +37,7 @@ class Starts:
         self._stages, self._when_unused = stages, when_unused
         self._census, self._meetings = Census(taps), Meetings()
         taps.defer(self._meetings.close)
-        self.passes = Passes(self._census)
+        self.passes = Passes(self._census, Reseeding(taps))
         self.training: Training | None = None
         self._words = words_of_the_caller(Wording())
         self._wrapped: WeakKeyDictionary[DistributedDataParallel, Wrapped] = WeakKeyDictionary()
