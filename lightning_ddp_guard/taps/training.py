@@ -50,7 +50,7 @@ def tap_training(taps: Taps, listener: Callable[[], Listener | None]) -> None:
     taps.around(_BaseDataLoaderIter, "__next__", heard(lambda to, call, it: to.fetches(it, lambda: call(it))))
     # Not `forward`: the model runs inside that, and would not be compiled under a tap.
     taps.before(DistributedDataParallel, "_pre_forward", heard(_forward_starts))
-    taps.around(torch.autograd, "backward", heard(_runs_backward))
+    around_backward(taps, heard(lambda to, loss, backward: to.runs_backward(loss, backward)))
     taps.hook(register_optimizer_step_pre_hook, heard(lambda to, optimizer, *_: to.optimizer_steps(optimizer)))
     taps.hook(register_optimizer_step_post_hook, heard(lambda to, optimizer, *_: to.optimizer_stepped(optimizer)))
     taps.before(GradScaler, "step", heard(_scaler_steps))
@@ -62,10 +62,22 @@ def _forward_starts(to: Listener, wrapper: DistributedDataParallel, /, *args: ob
     to.forward_starts(wrapper, (args, kwargs))
 
 
-def _runs_backward(to: Listener, call: Call, /, *args: object, **kwargs: object) -> None:
-    roots = args[0] if args else kwargs.get("tensors")
-    root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
-    to.runs_backward(root if isinstance(root, Tensor) and root.numel() == 1 else None, lambda: call(*args, **kwargs))
+def around_backward(taps: Taps, act: Callable[[Tensor | None, Run], None]) -> None:
+    """Once for each pass: a torch function mode makes the same call again, and checkpointing makes inner ones."""
+    running = False
+
+    def outermost(call: Call, /, *args: object, **kwargs: object) -> None:
+        nonlocal running
+        if running:
+            return
+        roots, running = args[0] if args else kwargs.get("tensors"), True
+        root = roots[0] if isinstance(roots, list | tuple) and len(roots) == 1 else roots
+        try:
+            act(root if isinstance(root, Tensor) and root.numel() == 1 else None, lambda: call(*args, **kwargs))
+        finally:
+            running = False
+
+    taps.around(torch.autograd, "backward", outermost)
 
 
 def _scaler_steps(to: Listener, scaler: GradScaler, /, optimizer: object, *_: object, **__: object) -> None:

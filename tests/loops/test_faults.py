@@ -118,6 +118,19 @@ def test_the_rate_against_a_reference_counts_accumulation(launch, rate, fires):
         assert "global batch of 32" in run.finding("unscaled-lr")["message"]
 
 
+@pytest.mark.parametrize(("configured", "start"), [(0.2, 0.001), (0.1, 0.1)])
+def test_a_warm_up_by_hand_is_not_taken_for_the_peak(launch, configured, start):
+    def script():
+        model = wrapped()
+        optimizer = sgd(model, lr=configured)
+        for count, batch in enumerate(epochs_of(sharded())):
+            optimizer.param_groups[0]["lr"] = start + (0.2 - start) * count / 1000
+            step(optimizer, loss_of(model, batch))
+
+    run = launch(watched(script, reference_lr=0.1, reference_batch_size=8)).quiet()
+    assert run.report["checks"]["unscaled-lr"]["reason"] == "the learning rate had not reached its peak"
+
+
 def test_a_gather_without_gradient(launch):
     def script():
         model = wrapped()

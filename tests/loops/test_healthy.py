@@ -32,7 +32,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 SCRIPTS = {}
 
@@ -298,6 +298,22 @@ def a_latent_for_each_of_the_ranks_own_samples():
         own.zero_grad()
         step(optimizer, loss_of(model, (x + latents(ids), y)))
         own.step()
+    return [model]
+
+
+@script(*USUAL)
+def an_evaluation_that_makes_up_for_drop_last_under_a_default_device():
+    torch.set_default_device("cpu")
+    model, loader, held_out = wrapped(), sharded(), Rows(41, first=500)
+    optimizer, validation = sgd(model), DataLoader(held_out, 8, sampler=DistributedSampler(held_out, drop_last=True))
+    for epoch in range(2):
+        loader.sampler.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            torch.autograd.backward(loss_of(model, batch))
+            optimizer.step()
+        evaluate(model, validation)
+        evaluate(model, DataLoader(Subset(held_out, [40])))
     return [model]
 
 

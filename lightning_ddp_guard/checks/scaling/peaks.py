@@ -43,11 +43,17 @@ class Peaks:
         self.by_hand = bool(self.timed)  # until the schedule's peak is known
         self._highest: list[float] = []
         self._raised_at = self._rose_at = self._steps = 0
-        self._falling = False
+        self._falling = self._may_move = False
         self._on_device = any(isinstance(g.get("lr"), Tensor) and not g["lr"].is_cpu for g in optimizer.param_groups)
 
     def foresee(self, peak: list[float]) -> None:
         self._planned, self.by_hand = peak, False
+
+    def doubt_the_first_rates(self) -> None:
+        """In a plain loop they are first read at a step, when a warm-up by hand has lowered them already."""
+        if not self.timed:
+            self._may_move = True
+            self.by_hand = float(self.optimizer.defaults.get("lr") or 0) not in self._expected
 
     def resume_from(self, highest: Sequence[float]) -> None:
         self._highest = list(highest)
@@ -62,7 +68,7 @@ class Peaks:
     def note_step(self, watched: bool) -> None:
         """Reads rates at the first step, and at later ones only where no plan says what they will be."""
         self._steps += 1
-        if self._steps == 1 and not self._steps_by_hand:
+        if (self._steps == 1 and not self._steps_by_hand) or (self._may_move and watched):
             self.by_hand |= self.has_moved()
         if self.by_hand and (watched or not self._on_device):
             now = current_rates(self.optimizer)

@@ -77,6 +77,8 @@ class LearningRates(Observer):
             earlier, manual = highest or self._configured.get(optimizer, []), not job.automatic_optimization
             self._peaks[optimizer] = Peaks(optimizer, scheduled[optimizer], earlier, job.resumed is not None, manual)
             self._peaks[optimizer].resume_from(highest)
+            if job.trainer is None:
+                self._peaks[optimizer].doubt_the_first_rates()
         if self.rank == 0:  # its peaks are the ones that are judged and saved
             peaks.foresee(job, list(self._peaks.values()))
 

@@ -119,7 +119,7 @@ class LoopJob:
         return sorted(others, key=lambda loader: chain.deals_to(loaders.sampler_of(loader)) == 1) if trained else ()
 
     def evaluation_batch_limits(self) -> Sequence[float]:
-        return [math.inf] * len(self.evaluation_loaders())
+        return [0 if id(loader) in self.passes.completed else math.inf for loader in self.evaluation_loaders()]
 
     def hyperparameters(self) -> object:
         return {}

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.frameworks.loop.reseeding import Reseeding
@@ -52,6 +52,7 @@ class Passes:
         self.epoch: list[Pass] = []  # of the loaders that make up the latest epoch; the first one decides its end
         self.evaluated: weakref.WeakValueDictionary[int, Loader] = weakref.WeakValueDictionary()
         self.evaluated_at: Line | None = None  # where the first of those was made
+        self.completed: set[int] = set()  # those whose remainder another pass has covered
         self._undecided: list[Pass] = []
         self._others: list[Pass] = []  # the latest that is no epoch
         self._alongside: weakref.WeakSet[Loader] = weakref.WeakSet()  # loaders that existed as the epoch began
@@ -83,6 +84,12 @@ class Passes:
         if ended in self._others and not ended.backwards and len(self.evaluated) < MAX_UNDECIDED:
             self.evaluated[id(ended.loader)], self.evaluated_at = ended.loader, self.evaluated_at or ended.made_at
             self._others = []
+            self._note_a_remainder(ended.loader.dataset)
+
+    def _note_a_remainder(self, dataset: object) -> None:
+        """A loop may drop the end of a set to shard it evenly, and then evaluate that end by itself."""
+        if isinstance(dataset, Subset):
+            self.completed |= {key for key, loader in self.evaluated.items() if loader.dataset is dataset.dataset}
 
     def note_backward(self) -> None:
         for one in self._all():
