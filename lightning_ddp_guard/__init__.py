@@ -25,7 +25,7 @@ if TYPE_CHECKING:
         SyncBatchNormGuard,
     )
     from lightning_ddp_guard.core.finding import DDPGuardError, Finding
-    from lightning_ddp_guard.preflight.assertion import assert_parity
+    from lightning_ddp_guard.preflight.assertion import assert_check, assert_parity
     from lightning_ddp_guard.strategy import DDPGuardStrategy
     from lightning_ddp_guard.watching import watch
 
@@ -44,6 +44,7 @@ __all__ = [
     "SamplerGuard",
     "SyncBatchNorm",
     "SyncBatchNormGuard",
+    "assert_check",
     "assert_parity",
     "gather",
     "global_mean",
@@ -56,6 +57,7 @@ _MODULES = {name: "callbacks" for name in __all__ if name.endswith("Guard")} | {
     "DDPGuardStrategy": "strategy",
     "Finding": "core.finding",
     "SyncBatchNorm": "blocks.batchnorm",
+    "assert_check": "preflight.assertion",
     "assert_parity": "preflight.assertion",
     "gather": "blocks.collectives",
     "global_mean": "blocks.collectives",

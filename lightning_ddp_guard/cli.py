@@ -8,7 +8,7 @@ from rich.text import Text
 
 from lightning_ddp_guard.checks import catalog
 from lightning_ddp_guard.core.rule import RULES, rule_named
-from lightning_ddp_guard.preflight import command as parity
+from lightning_ddp_guard.preflight import command as preflight
 from lightning_ddp_guard.report import files, html, rules_page, terminal
 from lightning_ddp_guard.report.document import UnreadableReport
 from lightning_ddp_guard.run import command as run
@@ -65,12 +65,15 @@ def _report(arguments: argparse.Namespace) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ddp-guard", description="Find the silent faults of multi-GPU jobs.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    check = commands.add_parser("check", help="prove a GPU script right on this machine's CPU, in a minute")
+    preflight.add_check_arguments(check)
+    check.set_defaults(run=preflight.check)
     watch = commands.add_parser("run", help="watch any job, with no change to its script")
     run.add_arguments(watch)
     watch.set_defaults(run=run.run)
     compare = commands.add_parser("parity", help="check that N ranks compute what one process would")
-    parity.add_arguments(compare)
-    compare.set_defaults(run=parity.run)
+    preflight.add_parity_arguments(compare)
+    compare.set_defaults(run=preflight.parity)
     rules = commands.add_parser("rules", help="list the rules")
     rules.add_argument("--markdown", action="store_true", help="print the whole reference page")
     rules.set_defaults(run=_rules)

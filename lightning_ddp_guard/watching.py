@@ -29,7 +29,7 @@ class Request:
     reference: Reference | None = None
 
     def __reduce__(self) -> tuple[Callable[..., "Request"], tuple[object, ...]]:
-        return _turn_on, (self.given, self.reference)
+        return turn_on, (self.given, self.reference)
 
 
 request: Request | None = None
@@ -74,7 +74,7 @@ def watch(
         on_hang=on_hang,
     )
     if not options.switched_off():
-        _turn_on(given, parse_reference(reference_lr, reference_batch_size))
+        turn_on(given, parse_reference(reference_lr, reference_batch_size))
 
 
 def parse_reference(rate: object, batch_size: object) -> Reference | None:
@@ -89,7 +89,7 @@ def parse_reference(rate: object, batch_size: object) -> Reference | None:
     return Reference.parse(rate, batch_size, "auto")
 
 
-def _turn_on(given: Mapping[str, object], reference: Reference | None) -> Request:
+def turn_on(given: Mapping[str, object], reference: Reference | None) -> Request:
     global request
     if first := request is None:
         request = Request()

@@ -12,6 +12,7 @@ from lightning_ddp_guard.core.rule import RULES, Rule, rule_named
 from lightning_ddp_guard.core.text import suggest
 
 DEFAULT_INTERVAL = 100
+OVERRIDES: dict[str, object] = {}  # in the processes of `ddp-guard check`, these beat what the script gives
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def resolve(*layers: Mapping[str, object]) -> Options:
     values: dict[str, object] = {}
     for name, parse in _PARSERS.items():
         variable = f"DDP_GUARD_{name.upper()}"
-        if given := [layer[name] for layer in layers if name in layer]:
+        if given := [layer[name] for layer in (OVERRIDES, *layers) if name in layer]:
             values[name] = sum(cast(list[tuple[str, ...]], given), ()) if name == "ignore" else given[0]
         elif os.environ.get(variable, "").strip():
             values[name] = parse(variable, os.environ[variable])

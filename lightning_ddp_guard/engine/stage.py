@@ -55,8 +55,8 @@ class GuardedStage:
     """Make it before a barrier of the job's own, and call `begin` after that, before DDP wraps the model."""
 
     def __init__(self, driver: Driver, plan: Plan, report: LiveReport) -> None:
-        self._driver, self._plan, self.report = driver, plan, report
-        self._job = job = driver.job
+        self._driver, self.plan, self.report = driver, plan, report
+        self.job = job = driver.job
         self.cost, self._progress = Cost(), Progress(job.stage)
         self.taps = Taps(Account(self.cost.meter, self._crash))  # the driver's own go here too
         self.bus = EventBus(driver.provide, self.taps)
@@ -72,18 +72,18 @@ class GuardedStage:
 
     def begin(self, writes: bool = True) -> None:
         """Without `writes`, the report waits for a finding or for the end."""
-        report, own_folder = self.report, self._plan.options.report_dir
+        report, own_folder = self.report, self.plan.options.report_dir
         report.folder = report.folder or self._driver.default_report_folder()
-        marks = self._plan.marks_without_evidence(self._job)
+        marks = self.plan.marks_without_evidence(self.job)
         report.enter((), [mark for mark in marks if mark[0] not in report.document.checks])
-        proposal = Terms(self._plan.terms(), report.folder, report.document.sections["run"]["id"])
+        proposal = Terms(self.plan.terms(), report.folder, report.document.sections["run"]["id"])
         if (verdict := self.peers.roll_call(codec.encode(proposal), self._agree)) is None:
             return
         terms = codec.decode(verdict, Terms)
         report.folder, report.document.sections["run"]["id"] = own_folder or terms.folder, terms.run_id
-        plan = self._plan.under(terms.options)
+        plan = self.plan.under(terms.options)
         self._auditor.schedule = Schedule(plan.options.every_n_steps)
-        for kind, settings in plan.participants(self._job):
+        for kind, settings in plan.participants(self.job):
             self._roster.enlist(kind, settings, partial(self._make, kind, settings))
         self.peers.begin(plan.options.hang_timeout, self._auditor.diagnose, self._auditor.judge_late)
         if writes:
@@ -104,7 +104,7 @@ class GuardedStage:
     def _make(self, kind: type[Participant], settings: Settings, taps: Taps) -> Participant:
         auditor, controls = self._auditor, self._driver.controls
         meet = partial(auditor.meet, kind.__name__)
-        shared = self._job, self._progress, settings, auditor.schedule, self.bus
+        shared = self.job, self._progress, settings, auditor.schedule, self.bus
         return kind(Context(*shared, taps, meet, controls, auditor.announcements))
 
     def drop(self, chosen: Callable[[type[Participant]], bool], reason: str = "") -> None:
@@ -122,7 +122,7 @@ class GuardedStage:
 
     def _crash(self, error: Exception) -> None:
         """Of the engine or the driver. Repairs stay, since other ranks may wait in their collectives."""
-        status, reason = failure_from(error, self._job.topology.rank)
+        status, reason = failure_from(error, self.job.topology.rank)
         if not self._crashed:
             self._crashed = True
             reason = f"the guard crashed ({reason})" if status == "crashed" else reason

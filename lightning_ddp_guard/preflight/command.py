@@ -1,21 +1,42 @@
-"""`ddp-guard parity`."""
+"""`ddp-guard check` and `ddp-guard parity`."""
 
 import argparse
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 from lightning_ddp_guard.preflight import rules  # noqa: F401  (registers them)
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun
-from lightning_ddp_guard.preflight.launch.options import ACCELERATORS, ParityOptions, UserScript
-from lightning_ddp_guard.report import files, terminal
+from lightning_ddp_guard.preflight.launch.options import ACCELERATORS, CheckOptions, ParityOptions, UserScript
+from lightning_ddp_guard.report import files, html, terminal
+from lightning_ddp_guard.run import flags
 
 _EXIT_CODES = {"match": 0, "mismatch": 1, "inconclusive": 3}
 _COULD_NOT_RUN = 2
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+Progress = Callable[[str], None]
+_IN_A_CHECK = {
+    "report_dir": "also write report.json and its page here",
+    "fail_on": "the least severity that exits 1: warning (the default), error or never",
+    "hang_timeout": "without progress, before a hang is diagnosed; by default 3",
+    "on_hang": argparse.SUPPRESS,
+}
+
+
+def add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--world-size", "--world_size", type=int, metavar="N", help="the ranks that the real job will have"
+    )
+    flags.add(parser, _IN_A_CHECK)
+    add_parity_arguments(parser)
+    parser.description = "Run a GPU script as it is, cut short, on CPU ranks: the runtime rules, parity and a resume."
+    parser.epilog = "Exit status: 0 clean, 1 a finding, 2 could not run, 3 nothing found but parity could not decide."
+
+
+def add_parity_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # or the script's own options would be taken for ours
     parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS...]\n       %(prog)s [OPTIONS] -m MODULE [ARGS...]"
     parser.description = "Run a few steps on N ranks and in one process, and compare gradients and metrics."
@@ -55,29 +76,58 @@ def _script_and_options(arguments: argparse.Namespace, threads: int) -> tuple[Us
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
-    # Here, so that the parser and --help need no torch.
-    import torch
+def parity(arguments: argparse.Namespace) -> int:
+    def compare(script: UserScript, options: ParityOptions, progress: Progress) -> int:
+        from lightning_ddp_guard.preflight.verdict import check
 
-    from lightning_ddp_guard.preflight.verdict import check
+        outcome = check(script, options, progress)
+        terminal.show(*outcome.texts(), file=sys.stdout)
+        if arguments.json:
+            files.write_json(outcome.report(), arguments.json)
+        return _EXIT_CODES[outcome.verdict]
+
+    return _run(arguments, compare)
+
+
+def check(arguments: argparse.Namespace) -> int:
+    try:
+        _, given, reference = flags.parse(arguments)
+        asked = CheckOptions(arguments.world_size, given, reference)
+    except ValueError as error:
+        _say(f"could not run: {error}")
+        return _COULD_NOT_RUN
+
+    def ask(script: UserScript, options: ParityOptions, progress: Progress) -> int:
+        from lightning_ddp_guard.preflight.questions import ask_all
+
+        answers = ask_all(script, options, asked, progress)
+        terminal.show(*answers.texts(), file=sys.stdout)
+        if arguments.json:
+            files.write_json(answers.report(), arguments.json)
+        if folder := answers.options.report_dir:
+            files.write_json(answers.report(), files.inside(folder, files.JSON_NAME))
+            files.replace_file(files.inside(folder, files.HTML_NAME), html.render(answers.report()))
+        return answers.exit_code()
+
+    return _run(arguments, ask)
+
+
+def _run(arguments: argparse.Namespace, act: Callable[[UserScript, ParityOptions, Progress], int]) -> int:
+    start = time.monotonic()
+    import torch  # here, so that the parser and --help need none
 
     try:
         script, options = _script_and_options(arguments, torch.get_num_threads())
     except (ValueError, CouldNotRun) as error:
         _say(f"could not run: {error}")
         return _COULD_NOT_RUN
-    start = time.monotonic()
     torch.set_num_threads(1)  # a thread pool started here would hang the forks
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        outcome = check(script, options, lambda message: _say(f"[{time.monotonic() - start:3.0f} s] {message}"))
-        terminal.show(*outcome.texts(), file=sys.stdout)
-        if arguments.json:
-            files.write_json(outcome.report(), arguments.json)
+        return act(script, options, lambda message: _say(f"[{time.monotonic() - start:3.0f} s] {message}"))
     except (CouldNotRun, OSError, KeyboardInterrupt) as error:
         _say(f"could not run: {str(error) or 'interrupted.'}")
         return _COULD_NOT_RUN
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         torch.set_num_threads(options.threads)
-    return _EXIT_CODES[outcome.verdict]

@@ -1,4 +1,4 @@
-"""The ways in which N ranks and one process disagree."""
+"""The ways in which N ranks and one process disagree, and a resumed run and an unbroken one."""
 
 from lightning_ddp_guard.core.rule import Rule
 
@@ -66,7 +66,7 @@ class GradientMismatch(Rule, family="parity"):
 
 
 class MetricParity(Rule, family="parity"):
-    """A logged validation value differs from one process's.
+    """A logged validation value, or a printed number, differs from one process's.
 
     `ddp-guard parity` validates the same samples with the same weights on N ranks and in one process, and
     compares what rank 0 logs for the epoch. One process validates in the dataset's order. A value also passes
@@ -77,7 +77,25 @@ class MetricParity(Rule, family="parity"):
     returns results rank by rank, so they do not line up with a table in the dataset's order.
     Checkpoints and early stopping then follow the wrong number.
 
+    A printed number is a warning, and only for an exact relation: it is one rank's share of a total or of an
+    evaluation, the sum of the ranks' means, or 1/N of the truth. A rank's own training loss is fine.
+
     **Fix:** log means with `sync_dist=True` and sums with `sync_dist=True, reduce_fx="sum"`. For anything
     else log a torchmetrics object. Pair gathered results with a table by an index that comes with each sample.
-    Leave a value out with `--ignore-metric`.
+    In a plain loop, all-reduce the total and the count. Leave a value out with `--ignore-metric`.
+    """
+
+
+class ResumeMismatch(Rule, family="parity"):
+    """A resumed run departs from the unbroken one.
+
+    `ddp-guard check` saves a Trainer's checkpoint at the end of an epoch, resumes from it in new processes, and
+    compares the next two steps. A warning names the first state that differs: the order of the data, the learning
+    rate, an average of the weights, or a counter or tensor that changes the loss. Such a value is named only if
+    putting it back ends the departure, so timers and statistics for logging are fine.
+
+    What Lightning never restores is a note: the random streams, and the epoch of a sampler behind loader workers.
+
+    **Fix:** keep the value in the checkpoint: as a buffer, in `on_save_checkpoint` and `on_load_checkpoint`, or in a
+    callback's `state_dict` and `load_state_dict`. Or work it out from `self.global_step`.
     """

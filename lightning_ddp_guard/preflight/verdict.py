@@ -1,8 +1,6 @@
-"""The whole check: what to run next, and what the results allow us to say."""
+"""Parity: what to run next, and what the results allow us to say."""
 
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 from lightning_ddp_guard.preflight.compare.causes import Diagnosis
 from lightning_ddp_guard.preflight.compare.inconclusive import (
@@ -14,8 +12,9 @@ from lightning_ddp_guard.preflight.compare.outcome import Outcome
 from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 from lightning_ddp_guard.preflight.experiment import Experiment, Progress
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, ScriptFailed
-from lightning_ddp_guard.preflight.launch.launcher import Launcher
+from lightning_ddp_guard.preflight.launch.launcher import Launcher, launching
 from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
+from lightning_ddp_guard.preflight.printing import judge_printed
 from lightning_ddp_guard.preflight.record.records import NotComparable, RunSpec
 from lightning_ddp_guard.preflight.validation import judge_metrics
 
@@ -23,37 +22,55 @@ _LARGEST_ERROR = 1e30  # JSON has no infinity
 
 
 def check(script: UserScript, options: ParityOptions, progress: Progress) -> Outcome:
+    run = RunSpec(options.steps, sync_batchnorm=options.accept_batchnorm, keep_precision=options.keep_precision)
+    with launching(script, options) as launcher:
+        return compare(launcher, options, run, progress)
+
+
+def compare(launcher: Launcher, options: ParityOptions, run: RunSpec, progress: Progress) -> Outcome:
     outcome = Outcome(options.ranks)
-    with tempfile.TemporaryDirectory(prefix="ddp-guard-parity-", ignore_cleanup_errors=True) as folder:
-        launcher = Launcher(script, options, Path(folder))
-        try:
-            experiment = _first_experiment(launcher, options, progress, outcome)
-            outcome.notes += experiment.ranks[0].notes + experiment.compared.precision_notes()
-            if options.accept_batchnorm:
-                outcome.notes.append("BatchNorm was compared as if it were synchronised.")
-            is_batchnorm = _judge_gradients(experiment, outcome)
-            judge_metrics(experiment, options, outcome)
-            if is_batchnorm:
-                _look_past_batchnorm(
-                    launcher, replace(options, keep_precision=experiment.keeps_precision), progress, outcome
-                )
-        except NotComparable as error:
-            outcome.reasons.append(str(error))
+    try:
+        experiment = _with_shared_draws(_first_experiment(launcher, options, run, progress, outcome))
+        outcome.notes += experiment.ranks[0].notes + experiment.compared.precision_notes()
+        if options.accept_batchnorm:
+            outcome.notes.append("BatchNorm was compared as if it were synchronised.")
+        is_batchnorm = _judge_gradients(experiment, outcome)
+        judge_metrics(experiment, options, outcome)
+        judge_printed(experiment, options, outcome)
+        if is_batchnorm and not run.sync_batchnorm:
+            _look_past_batchnorm(experiment, outcome)
+    except NotComparable as error:
+        outcome.reasons.append(str(error))
     return outcome
 
 
-def _first_experiment(launcher: Launcher, options: ParityOptions, progress: Progress, outcome: Outcome) -> Experiment:
+def _first_experiment(
+    launcher: Launcher, options: ParityOptions, run: RunSpec, progress: Progress, outcome: Outcome
+) -> Experiment:
     """A script may count on its precision, as when it casts an input to 16 bits for autocast to accept."""
-    run = RunSpec(options.steps, sync_batchnorm=options.accept_batchnorm, keep_precision=options.keep_precision)
     try:
         return Experiment(launcher, options, run, progress)
     except ScriptFailed as error:
+        if error.failure.was_cut and run.cuts_loaders:
+            return _first_experiment(launcher, options, replace(run, cuts_loaders=False), progress, outcome)
         if not error.failure.precision_was_changed:
             raise
         note = f"In float32 the script {error.failure.summary}, so it runs in its own precision."
     progress(note)
     outcome.notes.append(note)
     return Experiment(launcher, options, replace(run, keep_precision=True), progress)
+
+
+def _with_shared_draws(experiment: Experiment) -> Experiment:
+    """Where each rank draws once for its whole batch, they must all draw the same to be compared."""
+    if experiment.compared.gradients_differ and (sites := experiment.one_process.unjoined_draws):
+        return experiment.again(shared_draws=frozenset(sites))
+    return experiment
+
+
+def _may_pair_other_draws(experiment: Experiment, diagnosis: Diagnosis) -> bool:
+    """A step that stacks or sorts its samples pairs them with other draws in one process, unless all are equal."""
+    return bool(experiment.one_process.joined_draws) and not experiment.asked.uniform_draws and not diagnosis.is_exact
 
 
 def _diagnose(runs: ComparedRuns) -> Diagnosis | None:
@@ -72,13 +89,17 @@ def _judge_gradients(experiment: Experiment, outcome: Outcome) -> bool:
     reasons = []
     if diagnosis and not is_batchnorm:
         drew_apart = len({record.steps[diagnosis.index].draws for record in (*runs.ranks, runs.one_process)}) > 1
-        if drew_apart or "training" in experiment.repeated.unshared_draws:
+        if drew_apart or runs.one_process.unjoined_draws or "training" in experiment.repeated.unshared_draws:
             reasons.append(f"The training step {DRAWS_APART}")
         else:
             runs = runs.allowing_for_noise(experiment.repeated)
             diagnosis = _diagnose(runs)
             is_batchnorm = diagnosis is not None and diagnosis.is_batchnorm
             reasons += reasons_against_mismatch(diagnosis) if diagnosis else reasons_against_match(runs)
+            if diagnosis and not reasons and _may_pair_other_draws(experiment, diagnosis):
+                outcome.notes.append("All samples were given the same random draws, in case the step reorders them.")
+                uniform = experiment.again(uniform_draws=runs.one_process.joined_draws, validate=False)
+                return _judge_gradients(uniform, outcome)
     worst = max(runs.comparisons.values(), key=lambda comparison: comparison.error)
     outcome.steps, outcome.tolerance = len(runs.comparisons), min(worst.allowed, _LARGEST_ERROR)
     outcome.gradient_error = min(worst.error, _LARGEST_ERROR)
@@ -99,8 +120,8 @@ def _look_past_clipping(experiment: Experiment, outcome: Outcome) -> bool:
     """The job may put its gradients right by hand. But clipping hides a factor only for as long as it acts."""
     beyond, is_batchnorm = Outcome(outcome.ranks), False
     try:
-        if unclipped := experiment.past_clipping():
-            is_batchnorm = _judge_gradients(unclipped, beyond)
+        if not experiment.asked.shrink_gradients:
+            is_batchnorm = _judge_gradients(experiment.again(validate=False, shrink_gradients=True), beyond)
     except (NotComparable, CouldNotRun):
         beyond.reasons.append("The script cannot be compared with smaller gradients.")
     if beyond.findings:
@@ -114,12 +135,11 @@ def _look_past_clipping(experiment: Experiment, outcome: Outcome) -> bool:
     return is_batchnorm
 
 
-def _look_past_batchnorm(launcher: Launcher, options: ParityOptions, progress: Progress, outcome: Outcome) -> None:
-    beyond = Outcome(options.ranks)
-    steps = min(options.steps, 2)  # a queue shows at the second
-    run = RunSpec(steps, validate=False, sync_batchnorm=True, keep_precision=options.keep_precision)
+def _look_past_batchnorm(experiment: Experiment, outcome: Outcome) -> None:
+    beyond = Outcome(outcome.ranks)
+    steps = min(experiment.asked.steps, 2)  # a queue shows at the second
     try:
-        _judge_gradients(Experiment(launcher, options, run, progress), beyond)
+        _judge_gradients(experiment.again(steps=steps, validate=False, sync_batchnorm=True), beyond)
     except NotComparable as error:
         beyond.reasons.append(str(error))
     except CouldNotRun:

@@ -52,7 +52,7 @@ def finding_text(finding: Finding, effects: Sequence[Finding] = ()) -> Text:
     lines += [f"  {finding.consequence}"] if finding.consequence else []
     lines += map(_effect_line, effects)
     lines += [f"  fix: {finding.fix}"] if finding.fix else []
-    silence = finding.at_least("warning") and finding.stage != "parity"
+    silence = finding.at_least("warning") and finding.stage not in ("parity", "resume")
     meant = f'meant? ignore=["{finding.rule}"]      ' if silence else ""
     lines.append(f"  {meant}more: ddp-guard explain {finding.rule}")
     return Text.assemble(

@@ -43,6 +43,10 @@ def is_users(module: object, file: str) -> bool:
     return not _is_plumbing(module) and (file.startswith(_INSTALLED) or not file.startswith(_PYTHONS))
 
 
+def is_outside_libraries(module: object, file: str) -> bool:
+    return not (_is_plumbing(module) or file.startswith(_LIBRARIES))
+
+
 def users_line(frames: Iterable[Frame]) -> Line | None:
     """The innermost line outside libraries; failing one inside the loop, the innermost of a library's model."""
     in_a_library, callee = None, None
@@ -73,7 +77,7 @@ def users_traceback(limit: int = 3) -> list[str]:
     own = [
         (frame, line)
         for frame, line in traceback.walk_stack(sys._getframe())
-        if not (_is_plumbing(frame.f_globals.get("__name__")) or frame.f_code.co_filename.startswith(_LIBRARIES))
+        if is_outside_libraries(frame.f_globals.get("__name__"), frame.f_code.co_filename)
     ]
     return "".join(traceback.StackSummary.extract(frame for frame in reversed(own[:limit])).format()).splitlines()
 

@@ -199,3 +199,12 @@ class Taps:
                 self._undo.pop()()
             except Exception as error:  # the rest must still come off
                 self.account.on_error(error)
+
+
+def strict_taps() -> Taps:
+    """For a process of the guard's own, whose errors are not to be contained."""
+
+    def raise_again(error: Exception) -> None:
+        raise error
+
+    return Taps(Account(Meter(), raise_again))

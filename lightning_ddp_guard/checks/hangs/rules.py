@@ -149,6 +149,17 @@ def left_alone(alone: Sequence[int], going: Sequence[int], batches: int, words: 
     )
 
 
+def left_waiting(done: Sequence[int], waiting: int, line: Line | None) -> Finding:
+    return CollectiveMismatch.finding(
+        "error",
+        f"rank {waiting}",
+        f"The script is done on {ranks.named(done)}, while rank {waiting} waits in a collective.",
+        consequence="That rank hangs, or fails on a closed connection.",
+        fix="make this call on every rank, outside any condition on the rank",
+        location=location(line),
+    )
+
+
 def unused_parameters(lacking: Mapping[int, Clue], others: Sequence[int], words: Wording) -> Finding:
     first = lacking[min(lacking)]
     lines = {rank: f"no gradient for {first_few(clue.names, count=clue.count)}" for rank, clue in lacking.items()}

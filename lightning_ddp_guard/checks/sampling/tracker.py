@@ -143,6 +143,7 @@ class Tracker:
             seeded_by_hand=any(str(shard.seed) != os.environ.get("PL_GLOBAL_SEED", "0") for shard in shards),
             permutation=combine(listed),
             replacement=len(set(listed)) < len(listed) or any(map(chain.draws_with_replacement, samplers)),
+            each_once=chain.always_starts_over(self.loader),
             workers_repeat=self._workers_repeat(varying),
             loader_drew=loader_drew,
             past=self.past,

@@ -39,6 +39,14 @@ def by_class_name(models: Iterable[nn.Module]) -> dict[str, nn.Module]:
     return named
 
 
+def without_wrappers(module: nn.Module) -> nn.Module:
+    """Those of DDP, Fabric and `torch.compile`."""
+    wraps = isinstance(module, DistributedDataParallel | nn.DataParallel)
+    names = ("module",) if wraps else ("_forward_module", "_orig_mod")
+    inner = next((found for name in names if (found := module._modules.get(name)) is not None), None)
+    return module if inner is None else without_wrappers(inner)
+
+
 def outermost_modules(census: Census) -> list[nn.Module]:
     modules = [module for module in census.all(nn.Module) if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module.children()}

@@ -41,8 +41,8 @@ class Session:
         tap_training(taps, lambda: self if self._is_heard() else None)
         taps.around(DistributedDataParallel, "__init__", self._wraps)
         taps.before(sys, "exit", self._exits)
-        endings.before_the_group_is_destroyed(taps, self._end)
-        endings.before_the_process_ends(taps, self._end)
+        endings.before_the_group_is_destroyed(taps, self.end)
+        endings.before_the_process_ends(taps, self.end)
         taps.contain(self._starts.group_is_made)()
 
     @property
@@ -125,7 +125,7 @@ class Session:
             self._exit = SystemExit(status) if status else None
             driver.job.terminating |= stack.in_signal_handler()
 
-    def _end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None) -> None:
         if os.getpid() != self._process:
             return
         try:

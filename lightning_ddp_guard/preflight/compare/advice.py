@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 from lightning_ddp_guard.checks.divergence.judges import routes
 from lightning_ddp_guard.core.line import Line
-from lightning_ddp_guard.frameworks.trainer.wording import TRAINER_WORDS
 from lightning_ddp_guard.preflight.compare.activations import LayerDifference
 from lightning_ddp_guard.preflight.compare.losses import Term
 from lightning_ddp_guard.preflight.record.observations import CollectiveCall, JobFacts, Passes
 
 GATHER = "lightning_ddp_guard.gather"
 _CONVERT = "lightning_ddp_guard.SyncBatchNorm.convert_sync_batchnorm"
-_BACKWARD: dict[str, routes.Backward] = {"unsynced": "unsynced", "past Lightning": "unseen"}
 
 
 class Advice(NamedTuple):
@@ -27,23 +25,23 @@ def _gathers(calls: Sequence[CollectiveCall]) -> CollectiveCall | None:
 
 def for_unreduced(name: str, job: JobFacts, passes: Passes, were_averaged: bool) -> Advice:
     """`were_averaged`: the ranks' gradients were still equal after the backward pass."""
-    if name in job.outside_reducer:
+    if name in job.outside_reducer and passes.last_backward != "unwrapped":
         return Advice(
-            "make it a trainable parameter of the module in __init__ or setup(), and hold it still with a rate of 0",
+            f"{job.words.register_parameters}, and hold them still with a rate of 0",
             job.lines.get(name),
             "It was frozen or not part of the module when DDP wrapped that, so DDP does not average it.",
         )
     if were_averaged:
         fix = "change gradients only by values that all ranks share, or move that change into the loss"
         return Advice(fix, job.edits_gradients, "DDP averaged them, and each rank changes them in its own way.")
-    backward = _BACKWARD.get(passes.last_backward, "synced")
+    backward = passes.last_backward
     if backward == "synced" and not job.static_graph and not job.has_comm_hook:
         fix = "use each parameter only inside the forward pass that DDP runs, and let one backward pass reach it"
         return Advice(fix, passes.last_backward_line, "DDP did not average them.")
     route = routes.Route(
         backward, job.manual_optimization, job.static_graph, job.has_comm_hook, line=passes.last_backward_line
     )
-    seen, fix, line = routes.explain("reducer", route, TRAINER_WORDS)
+    seen, fix, line = routes.explain("reducer", route, job.words)
     return Advice(fix, line, seen)
 
 
@@ -99,7 +97,7 @@ def for_batchnorm(found: LayerDifference, job: JobFacts) -> Advice:
     if job.asks_for_sync_batchnorm:
         seen = "It is made after sync_batchnorm=True has converted the model."
         return Advice(f"make it in __init__ or configure_model, or wrap it in {_CONVERT}(layer)", line, seen)
-    fix = f"call {_CONVERT}(model)" if has_own_forward else "Trainer(sync_batchnorm=True)"
+    fix = f"call {_CONVERT}(model)" if has_own_forward else job.words.sync_batchnorm
     return Advice(f"{fix}, or accept it with --accept-batchnorm", line)
 
 

@@ -54,6 +54,27 @@ class Diagnosis:
         signs = (self.layer_difference, self.losses, self.backward_agrees)
         return bool(any(signs) or self._unreduced() or self._uneven_targets() or self._buffer())
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the cause rests on a relation that samples with the wrong random draws could not show."""
+        return (
+            self.is_batchnorm
+            or any(c() for c in (self._unreduced, self._scale, self._later_change))
+            or bool(self.terms and self._uneven_targets())
+        )
+
+    @property
+    def divides_by_a_constant_batch(self) -> bool:
+        """One process would be given a larger constant, with its larger batch."""
+        sizes = self.runs.batch_sizes(self.index)
+        sums = [term.alone[0].slope for term in self.terms if term.is_a_plain_sum]
+        return (
+            bool(sizes and sums)
+            and sizes[0] > 1
+            and all(near(slope * sizes[0], 1) for slope in sums)
+            and bool(self._scale())
+        )
+
     def finding(self) -> Finding:
         if self.is_batchnorm and (found := self._layer()):
             return found

@@ -9,8 +9,8 @@ from lightning_ddp_guard.preflight.compare.runs import ComparedRuns
 
 _LARGEST_ROUNDING = 0.03  # most faults start at about 0.05
 DRAWS_APART = (
-    "draws random numbers other than dropout, and they are not the same on the ranks and in one process. Draw"
-    " them in the dataset, or switch them off for this check."
+    "draws random numbers that cannot be given to the same samples in one process. Draw them in the dataset, or"
+    " switch them off for this check."
 )
 
 
@@ -45,6 +45,8 @@ def reasons_against_mismatch(diagnosis: Diagnosis) -> Iterator[str]:
             f"One step differs by {comparison.error:.1e} although its layers and its loss agree, as when"
             " rounding flips a ReLU. Use precision 64, or more steps."
         )
+    if diagnosis.divides_by_a_constant_batch:
+        yield "The summed loss is divided by a rank's batch size as a constant. Divide by the batch's own length."
     if runs.one_process.concatenated and not diagnosis.layers_agree and not diagnosis.is_batchnorm:
         yield (
             "The loader makes whole batches by itself, and their first dimension may not be the samples."

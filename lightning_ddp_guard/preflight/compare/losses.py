@@ -75,5 +75,8 @@ def terms(on_ranks: Sequence[Passes], alone: Passes, tolerance: float) -> list[T
                 by_line[reduction.line, reduction.kind][index].append(reduction)
         return (Term(made[:-1], made[-1], tolerance) for made in by_line.values() if all(made))
 
-    passes = zip(*(passes.reductions for passes in (*on_ranks, alone)))
+    by_run = [passes.reductions for passes in (*on_ranks, alone)]
+    if len(set(map(len, by_run))) > 1:  # passes that hold other samples can be compared only as a whole
+        by_run = [[[reduction for reductions in run for reduction in reductions]] for run in by_run]
+    passes = zip(*by_run)
     return [term for runs in passes for term in of_one_pass(runs)]

@@ -1,8 +1,11 @@
 """The ranks' records beside that of one process, step by step."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from lightning_ddp_guard.preflight.compare import gradients
 from lightning_ddp_guard.preflight.compare.gradients import GradientComparison
@@ -69,8 +72,10 @@ class ComparedRuns:
     def differing_losses(self, index: int) -> tuple[float, float] | None:
         """The ranks' mean loss and one process's, for the step's first backward pass where they differ."""
         tolerance = max(1e-5, self.comparisons[index].tolerance / 30, 2 * self.one_process.loss_epsilon)
-        losses = (record.steps[index].passes.losses for record in (*self.ranks, self.one_process))
-        for *on_ranks, one_process in zip(*losses):
+        losses = [record.steps[index].passes.losses for record in (*self.ranks, self.one_process)]
+        for *on_ranks, one_process in zip(
+            *losses if len(set(map(len, losses))) == 1 else ([sum(own)] for own in losses)
+        ):
             mean = sum(on_ranks) / len(on_ranks)
             if not math.isclose(mean, one_process, rel_tol=tolerance, abs_tol=tolerance / 100):
                 return mean, one_process
@@ -88,11 +93,22 @@ class ComparedRuns:
     def ranks_got_the_same_samples(self) -> bool:
         training = [[log.passes for log in record.loaders if not log.validates] for record in self.ranks]
         known = any(batch.collated for passes in training[0] for batches in passes for batch in batches)
+        if not any(training[0]):  # a plain loop that finds its own batches
+            return all(record.inputs == self.ranks[0].inputs != [] for record in self.ranks)
         return known and all(passes == training[0] for passes in training)
 
 
 def step_schedule(record: ProcessRecord) -> tuple[tuple[int, int], ...]:
     return tuple((step.batch, step.optimizer) for step in record.steps)
+
+
+def took_the_same_inputs(ranks: list[ProcessRecord], one_process: ProcessRecord) -> bool:
+    """Whether a plain loop's model got the same samples for each step, in whichever order."""
+    together = [sorted(itertools.chain(*inputs)) for inputs in zip(*(record.inputs for record in ranks))]
+    return len(together) == len(one_process.inputs) and all(
+        len(ours) == len(theirs) > 0 and np.allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+        for ours, theirs in zip(together, one_process.inputs)
+    )
 
 
 def compare_runs(store: DiskStore, ranks: list[ProcessRecord], one_process: ProcessRecord) -> ComparedRuns:

@@ -1,73 +1,117 @@
 """Starting the processes of a run, waiting for them under one deadline, and leaving none behind."""
 
+import math
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from lightning_ddp_guard.preflight.launch import child
-from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, Failure, ScriptFailed
+from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, ScriptFailed
 from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
-from lightning_ddp_guard.preflight.record import torch_internals
-from lightning_ddp_guard.preflight.record.records import NotComparable, ProcessRecord, ProcessSpec, RunSpec
+from lightning_ddp_guard.preflight.launch.preload import preload
+from lightning_ddp_guard.preflight.record.failure import Failure
+from lightning_ddp_guard.preflight.record.records import NotComparable, ProcessRecord, ProcessSpec, RunSpec, Seat
+from lightning_ddp_guard.preflight.record.rehearsals import Rehearsal, RehearsalSpec, Rehearsed
 
 _SHOWN_LINES = 15
+_SECONDS_TO_FOLLOW = 1.0
+Result = ProcessRecord | Rehearsed | Failure
 
 
 class Launcher:
     def __init__(self, script: UserScript, options: ParityOptions, folder: Path) -> None:
         self._script, self._options, self._folder = script, options, folder
         self._deadline = time.monotonic() + options.timeout
-        self._runs = 0
+        self._runs, self.ranks = 0, options.ranks
         self.store = folder / "store"
         self.store.mkdir()
         # A fork has torch imported already. Only Linux forks it safely.
         forks = options.may_fork and sys.platform == "linux"
         self._context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
         if forks:
-            torch_internals.import_what_optimizers_import()
+            preload(script, folder)
 
     def run(self, run: RunSpec) -> list[ProcessRecord]:
+        seats = self._seats(
+            1 if run.recorded else self.ranks, not run.recorded or run.with_process_group, run.keep_precision
+        )
+        results = self._results(
+            [ProcessSpec(**vars(seat), run=run) for seat in seats], lambda result: isinstance(result, Failure)
+        )
+        for rank, result in results.items():
+            if isinstance(result, Failure):
+                raise (
+                    NotComparable(result.summary)
+                    if result.not_comparable
+                    else ScriptFailed(_place(seats[rank]), result)
+                )
+        return [result for _, result in sorted(results.items()) if isinstance(result, ProcessRecord)]
+
+    def rehearse(self, rehearsal: Rehearsal, ranks: int | None = None) -> list[Rehearsed]:
+        """By rank. Once one fails or hangs, those that have nothing to say are left out."""
+        seats = self._seats(ranks or self.ranks, True, rehearsal.keep_precision)
+        specs = [RehearsalSpec(**vars(seat), rehearsal=rehearsal) for seat in seats]
+        results = self._results(
+            specs, lambda r: not isinstance(r, Rehearsed) or r.hung or bool(r.failure), _SECONDS_TO_FOLLOW
+        )
+        return [
+            Rehearsed(rank, result) if isinstance(result, Failure) else result
+            for rank, result in sorted(results.items())
+            if not isinstance(result, ProcessRecord)
+        ]
+
+    def _seats(self, size: int, has_group: bool, keep_precision: bool) -> list[Seat]:
         self._runs += 1
-        folder = self._folder / f"run{self._runs}"
-        folder.mkdir()
-        size = 1 if run.recorded else self._options.ranks
+        (folder := self._folder / f"run{self._runs}").mkdir()
         accelerator, threads = self._options.accelerator, max(1, self._options.threads // size)
-        specs = [ProcessSpec(run, accelerator, threads, rank, size, folder, self.store) for rank in range(size)]
+        return [
+            Seat(accelerator, threads, rank, size, has_group, keep_precision, folder, self.store)
+            for rank in range(size)
+        ]
+
+    def _results(
+        self, seats: Sequence[Seat], is_final: Callable[[Result], bool], grace: float = 0
+    ) -> dict[int, Result]:
+        """In the order in which they came. After a final one, rank 0 is waited for `grace` seconds."""
         processes: list[BaseProcess] = []
+        results: dict[int, Result] = {}
+        over_at = math.inf
         try:
-            for spec in specs:
-                process: BaseProcess = self._context.Process(target=child.main, args=(self._script, spec, os.getpid()))
+            for seat in seats:
+                process: BaseProcess = self._context.Process(target=child.main, args=(self._script, seat, os.getpid()))
                 process.start()
                 processes.append(process)
-            return self._wait(specs, processes)
+            while len(results) < len(seats) and time.monotonic() < over_at:
+                time.sleep(0.01)
+                waiting = [seat for seat in seats if seat.rank not in results]
+                results |= {seat.rank: found for seat in waiting if (found := _result(seat, processes[seat.rank]))}
+                if any(map(is_final, results.values())):
+                    over_at = min(over_at, time.monotonic() + grace * (0 not in results))
+                elif len(results) < len(seats) and time.monotonic() > self._deadline:
+                    stuck = [_stack_of(seat, processes[seat.rank]) for seat in seats if seat.rank not in results]
+                    limit = f"timed out after {self._options.timeout:g} s. If it is only slow, raise the timeout."
+                    raise CouldNotRun("\n".join([f"the script {limit}", *stuck]))
+            return results
         finally:
             for process in processes:
                 _kill_with_workers(process)
+            shutil.rmtree(seats[0].folder / "files", ignore_errors=True)  # checkpoints are large
 
-    def _wait(self, specs: list[ProcessSpec], processes: list[BaseProcess]) -> list[ProcessRecord]:
-        records: dict[int, ProcessRecord] = {}
-        while waiting := [spec for spec in specs if spec.rank not in records]:
-            for spec in waiting:
-                if isinstance(result := _result(spec, processes[spec.rank]), ProcessRecord):
-                    records[spec.rank] = result
-                elif result and result.not_comparable:
-                    raise NotComparable(result.summary)
-                elif result:
-                    details = result.details or _last_output(spec)
-                    raise ScriptFailed(_place(spec), replace(result, details=details))
-            if len(records) < len(specs) and time.monotonic() > self._deadline:
-                stuck = [_stack_of(spec, processes[spec.rank]) for spec in specs if spec.rank not in records]
-                limit = f"timed out after {self._options.timeout:g} s. If it is only slow, raise the timeout."
-                raise CouldNotRun("\n".join([f"the script {limit}", *stuck]))
-            time.sleep(0.01)
-        return [records[spec.rank] for spec in specs]
+
+@contextmanager
+def launching(script: UserScript, options: ParityOptions) -> Iterator[Launcher]:
+    with tempfile.TemporaryDirectory(prefix="ddp-guard-", ignore_cleanup_errors=True) as folder:
+        yield Launcher(script, options, Path(folder))
 
 
 def _kill_with_workers(process: BaseProcess) -> None:
@@ -78,19 +122,28 @@ def _kill_with_workers(process: BaseProcess) -> None:
     process.join()
 
 
-def _place(spec: ProcessSpec) -> str:
+def _place(spec: Seat) -> str:
     return f"on rank {spec.rank}" if spec.world_size > 1 else "in one process"
 
 
-def _result(spec: ProcessSpec, process: BaseProcess) -> ProcessRecord | Failure | None:
+def _result(spec: Seat, process: BaseProcess) -> Result | None:
+    code = process.exitcode  # first, since it may report and exit in between
     if spec.file("result").exists():
-        return pickle.loads(spec.file("result").read_bytes())
-    if (code := process.exitcode) is not None:
-        return Failure(f"was killed by signal {-code}" if code < 0 else f"exited with status {code}")
-    return None
+        result: Result = pickle.loads(spec.file("result").read_bytes())
+    elif code is not None:
+        result = Failure(f"was killed by signal {-code}" if code < 0 else f"exited with status {code}")
+    else:
+        return None
+    if isinstance(result, Rehearsed) and result.failure:
+        result.failure = _with_details(result.failure, spec)
+    return _with_details(result, spec) if isinstance(result, Failure) else result
 
 
-def _last_output(spec: ProcessSpec) -> str:
+def _with_details(failure: Failure, spec: Seat) -> Failure:
+    return replace(failure, details=failure.details or _last_output(spec))
+
+
+def _last_output(spec: Seat) -> str:
     try:
         with spec.file("log").open("rb") as log:
             log.seek(max(0, spec.file("log").stat().st_size - 4000))
@@ -99,7 +152,7 @@ def _last_output(spec: ProcessSpec) -> str:
         return ""
 
 
-def _stack_of(spec: ProcessSpec, process: BaseProcess) -> str:
+def _stack_of(spec: Seat, process: BaseProcess) -> str:
     """The main thread's stack, which faulthandler writes even while the thread is stuck in C code."""
     stack = spec.file("stack")
     text = ""

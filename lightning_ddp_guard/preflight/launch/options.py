@@ -2,17 +2,19 @@
 
 import math
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
+from lightning_ddp_guard.checks.scaling.reference import Reference
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun
 
 ACCELERATORS = ("cpu", "gpu", "cuda")
+MAX_WORLD_SIZE = 100_000
 
 
 @dataclass(frozen=True)
 class UserScript:
-    """A path, a module's name or a function, which makes a Trainer and calls `fit`."""
+    """A path, a module's name or a function, which trains a model."""
 
     target: str | Callable[..., object]
     arguments: tuple[str, ...] = ()
@@ -49,3 +51,17 @@ class ParityOptions:
 
             if (found := torch.cuda.device_count()) < self.ranks:
                 raise ValueError(f"{self.ranks} ranks need {self.ranks} GPUs, and this machine has {found}.")
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """What `check` takes beside parity's options."""
+
+    world_size: int | None = None
+    given: Mapping[str, object] = field(default_factory=dict)  # the guard's options, parsed
+    reference: Reference | None = None
+
+    def __post_init__(self) -> None:
+        size = self.world_size
+        if size is not None and (type(size) is not int or not 2 <= size <= MAX_WORLD_SIZE):
+            raise ValueError(f"world_size must be a whole number from 2 to {MAX_WORLD_SIZE:,}, not {size!r}.")

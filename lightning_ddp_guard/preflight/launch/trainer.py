@@ -1,17 +1,16 @@
-"""Turning the Trainer that a script asks for into one that fits this run and writes nothing."""
+"""Turning the Trainer that a script asks for into one that fits this run."""
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
-import torch
 from torch import nn
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.frameworks.trainer import parity as internals
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer, classes
-from lightning_ddp_guard.preflight.record.records import VALIDATION_BATCHES, ProcessRecord, ProcessSpec
+from lightning_ddp_guard.preflight.record.records import VALIDATION_BATCHES, ProcessRecord, ProcessSpec, Seat
 from lightning_ddp_guard.taps.layers import BatchNorm
 
 _UNSET = (
@@ -19,32 +18,24 @@ _UNSET = (
     *("fast_dev_run", "overfit_batches", "barebones", "profiler", "model_registry"),
     *("min_epochs", "min_steps", "max_time", "val_check_interval", "check_val_every_n_epoch"),
 )
-_SIDE_EFFECTS = (
-    *("Checkpoint", "EarlyStopping", "Timer", "BatchSizeFinder", "LearningRateFinder"),
-    *("DeviceStatsMonitor", "ThroughputMonitor", "LearningRateMonitor", "BasePredictionWriter"),
-)
 
 
-def trainer_arguments(
-    namespace: ModuleType, asked: Mapping[str, object], spec: ProcessSpec, record: ProcessRecord
-) -> dict[str, object]:
+def trainer_arguments(namespace: ModuleType, asked: Mapping[str, object], seat: Seat) -> dict[str, object]:
     given = {name: value for name, value in asked.items() if name not in _UNSET}
     dropped = (namespace.plugins.ClusterEnvironment, namespace.plugins.LayerSync)
     kept = [p for p in _plugins(asked) if not isinstance(p, dropped)]
-    if spec.world_size > 1 or spec.run.with_process_group:
-        backend = "gloo" if spec.accelerator == "cpu" else "nccl"
-        strategy, replaced = internals.ddp_strategy_like(namespace, given.get("strategy"), backend)
+    if seat.has_group:
+        backend = "gloo" if seat.accelerator == "cpu" else "nccl"
+        strategy = internals.ddp_strategy_like(namespace, given.get("strategy"), backend)
         environments = importlib.import_module(f"{namespace.__name__}.plugins.environments")
         kept.append(environments.LightningEnvironment())
-        if replaced:
-            record.notes.append(f"The strategy {replaced} was run as plain DDP.")
     else:
         strategy = internals.single_device_strategy(namespace)
         kept += internals.precision_plugins_of(given.get("strategy"))
-    folder = str(spec.file("output"))
+    folder = str(seat.folder / "output")
     return given | {
-        "accelerator": spec.accelerator,
-        "devices": spec.world_size,
+        "accelerator": seat.accelerator,
+        "devices": seat.world_size,
         "num_nodes": 1,
         "strategy": strategy,
         "plugins": kept,
@@ -52,7 +43,7 @@ def trainer_arguments(
         "logger": given.get("logger") is not False and internals.silent_logger(namespace, folder),
         "default_root_dir": folder,
         "num_sanity_val_steps": 0,
-        "limit_val_batches": _validation_limit(given.get("limit_val_batches"), spec),
+        "limit_val_batches": 0 if given.get("limit_val_batches") == 0 else VALIDATION_BATCHES * 4,
         "limit_test_batches": VALIDATION_BATCHES,
     }
 
@@ -62,38 +53,44 @@ def _plugins(asked: Mapping[str, object]) -> list[object]:
     return list(plugins) if isinstance(plugins, list | tuple) else [plugins]
 
 
-def _validation_limit(asked: object, spec: ProcessSpec) -> int:
-    if asked == 0 or not spec.run.validate:
-        return 0
-    return VALIDATION_BATCHES * (len(spec.run.recorded) if spec.run.split_validation else 1)
-
-
-def asks_for_sync_batchnorm(namespace: ModuleType, asked: Mapping[str, object]) -> bool:
+def _asks_for_sync_batchnorm(namespace: ModuleType, asked: Mapping[str, object]) -> bool:
     return bool(asked.get("sync_batchnorm")) or any(isinstance(p, namespace.plugins.LayerSync) for p in _plugins(asked))
 
 
-def prepare_model_on_setup(trainer: Trainer, sync_batchnorm: bool, spec: ProcessSpec, record: ProcessRecord) -> None:
-    """Convert BatchNorm where Lightning would: after `configure_model`, before DDP wraps the model."""
+def _before_setup(trainer: Trainer, act: Callable[[LightningModule], object]) -> None:
+    """After `configure_model`, and before DDP wraps the model."""
     setup: Callable[..., None] = trainer.strategy.setup
 
     @functools.wraps(setup)
-    def convert_and_set_up(*args: object, **kwargs: object) -> None:
-        model = trainer.lightning_module
-        record.job.asks_for_sync_batchnorm = sync_batchnorm
-        record.job.batchnorms_with_own_forward = [n for n, layer in model.named_modules() if _has_own_forward(layer)]
-        if sync_batchnorm and spec.world_size > 1 and trainer.state.fn == "fit":
-            nn.SyncBatchNorm.convert_sync_batchnorm(model)  # torch's own, so that its losses show too
-        if spec.accelerator == "cpu":
-            for layer in model.modules():
-                if type(layer) is nn.SyncBatchNorm:
-                    layer.__class__ = SyncBatchNorm  # type: ignore[assignment]
-        if spec.run.sync_batchnorm and spec.world_size > 1:
-            SyncBatchNorm.convert_sync_batchnorm(model)
-        torch.set_float32_matmul_precision("highest")  # TF32 would round like a 16-bit type, unseen
-        torch.backends.cudnn.allow_tf32 = False
+    def act_and_set_up(*args: object, **kwargs: object) -> None:
+        act(trainer.lightning_module)
         setup(*args, **kwargs)
 
-    trainer.strategy.setup = convert_and_set_up  # type: ignore[method-assign]
+    trainer.strategy.setup = act_and_set_up  # type: ignore[method-assign]
+
+
+def convert_batchnorm_on_setup(
+    namespace: ModuleType, trainer: Trainer, asked: Mapping[str, object], seat: Seat
+) -> None:
+    """Lightning does that itself, with torch's own conversion, so that its losses show too."""
+    if _asks_for_sync_batchnorm(namespace, asked) and seat.world_size > 1:
+        internals.use_sync_batchnorm(namespace, trainer)
+
+
+def prepare_for_parity(
+    namespace: ModuleType, trainer: Trainer, asked: Mapping[str, object], spec: ProcessSpec, record: ProcessRecord
+) -> None:
+    run = spec.run
+    batches = VALIDATION_BATCHES * (len(run.recorded) if run.split_validation else 1)
+    trainer.limit_val_batches = batches if trainer.limit_val_batches and run.validate else 0
+    record.job.asks_for_sync_batchnorm = _asks_for_sync_batchnorm(namespace, asked)
+    if spec.has_group and (replaced := internals.name_of_a_sharding_strategy(asked.get("strategy"))):
+        record.notes.append(f"The strategy {replaced} was run as plain DDP.")
+
+    def prepare(model: LightningModule) -> None:
+        record.job.batchnorms_with_own_forward = [n for n, layer in model.named_modules() if _has_own_forward(layer)]
+
+    _before_setup(trainer, prepare)
 
 
 def _has_own_forward(layer: nn.Module) -> bool:
@@ -101,23 +98,19 @@ def _has_own_forward(layer: nn.Module) -> bool:
     return isinstance(layer, BatchNorm) and type(layer).forward not in stock
 
 
-class DropSideEffects(Callback):
-    """Removes the callbacks that write files or end a run."""
+def drop_callbacks(trainer: Trainer, names: Sequence[str]) -> None:
+    """Lightning's of these classes, and LightningCLI's that saves the config."""
+    unwanted = tuple(cls for name in names for cls in classes(f"callbacks.{name}"))
 
-    def attach(self, trainer: Trainer) -> None:
-        self._drop(trainer)
-        internals.callbacks_of(trainer).insert(0, self)
+    class Dropping(Callback):
+        def setup(self, *_: object, **__: object) -> None:  # again, with those from configure_callbacks
+            callbacks = internals.callbacks_of(trainer)
+            callbacks[:] = [
+                callback
+                for callback in callbacks
+                if not isinstance(callback, unwanted)
+                and not any(base.__name__ == "SaveConfigCallback" for base in type(callback).__mro__)
+            ]
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._drop(trainer)  # now with those from configure_callbacks
-
-    def _drop(self, trainer: Trainer) -> None:
-        unwanted = tuple(cls for name in _SIDE_EFFECTS for cls in classes(f"callbacks.{name}"))
-        callbacks = internals.callbacks_of(trainer)
-        callbacks[:] = [
-            callback
-            for callback in callbacks
-            if not isinstance(callback, unwanted)
-            and not any(base.__name__ == "SaveConfigCallback" for base in type(callback).__mro__)
-        ]
-        trainer.save_checkpoint = lambda *_, **__: None  # type: ignore[method-assign]
+    Dropping().setup()
+    internals.callbacks_of(trainer).insert(0, Dropping())

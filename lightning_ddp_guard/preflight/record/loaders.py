@@ -70,19 +70,23 @@ def length_of(loader: Iterable[object]) -> int | None:
         return None
 
 
-def _iterator_with_samples(loader: Iterable[object]) -> Iterator[object]:
+def _iterator_with_samples(loader: Iterable[object], iterate: Callable[..., object] = iter) -> Iterator[object]:
     iterates_as_usual = type(loader).__iter__ is DataLoader.__iter__
     if iterates_as_usual and isinstance(loader, DataLoader) and loader.batch_sampler is not None:
         loader = copy.copy(loader)
         loader.collate_fn, loader.pin_memory = _KeepSamples(loader.collate_fn), False
-    return iter(loader)
+    return cast(Iterator[object], iterate(loader))
 
 
 def record_batches(
-    loader: Iterable[object], log: list[RecordedBatch], store: DiskStore, randomness: SharedRandomStream
+    loader: Iterable[object],
+    log: list[RecordedBatch],
+    store: DiskStore,
+    randomness: SharedRandomStream,
+    iterate: Callable[..., object] = iter,
 ) -> Iterator[object]:
     with randomness.loading():
-        iterator = _iterator_with_samples(loader)
+        iterator = _iterator_with_samples(loader, iterate)
     end = object()
     while True:
         with randomness.loading():

@@ -5,7 +5,9 @@ from typing import Literal
 
 import torch
 
+from lightning_ddp_guard.core.job import Backward
 from lightning_ddp_guard.core.line import Line
+from lightning_ddp_guard.core.wording import Wording
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Passes:
     collectives: list[CollectiveCall] = field(default_factory=list)  # ahead of the last backward pass
     later_collectives: list[CollectiveCall] = field(default_factory=list)  # between that and the update
     backward_communicates: bool = False  # besides DDP's own averaging
-    last_backward: Literal["synced", "unsynced", "past Lightning", "none"] = "none"
+    last_backward: Backward = "synced"
     last_backward_line: Line | None = None
 
 
@@ -87,6 +89,7 @@ class JobFacts:
     """How the job is set up, and where."""
 
     outside_reducer: list[str] = field(default_factory=list)  # trained, but unknown to DDP
+    words: Wording = field(default_factory=Wording)
     manual_optimization: bool = False
     has_comm_hook: bool = False
     static_graph: bool = False

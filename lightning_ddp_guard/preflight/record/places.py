@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Iterator
 from itertools import takewhile
 
+from torch import nn
+
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.frameworks.trainer import parity as internals
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
@@ -41,9 +43,9 @@ def _edits_gradients(node: ast.AST) -> bool:
     return clips or source.writes(node, "grad")
 
 
-def read_source(trainer: Trainer, record: ProcessRecord) -> None:
+def read_a_trainers_source(trainer: Trainer, record: ProcessRecord) -> None:
     """Reading is slow, so it covers only what a finding is likely to name."""
-    model, job, steps = trainer.lightning_module, record.job, record.steps
+    model, job = trainer.lightning_module, record.job
     job.training_step = source.definition(model, "training_step")
     step = list(source.methods(model, "training_step"))
     job.reads_world_size = source.first(step, lambda node: source.name_of(node) in _WORLD_SIZE)
@@ -51,6 +53,26 @@ def read_source(trainer: Trainer, record: ProcessRecord) -> None:
     hooks = [hook for owner in owners for hook in source.methods(owner, *_AROUND_THE_UPDATE)]
     hooks += [hook for optimizer in trainer.optimizers for hook in source.methods(optimizer, "step")]
     job.edits_gradients = source.first(hooks + step, _edits_gradients) or next((hook.line() for hook in hooks), None)
+    _find_layers_and_buffers(model, record)
+
+
+def read_a_loops_source(model: nn.Module, record: ProcessRecord) -> None:
+    job = record.job
+    job.training_step = record.steps[0].passes.last_backward_line
+    if function := source.function_at(job.training_step):
+        job.edits_gradients = source.first([function], _edits_gradients)
+        scales = (node for node in function.nodes() if isinstance(node, ast.Assign | ast.AugAssign | ast.Expr))
+        found = [
+            node
+            for node in scales
+            if source.mentions(node, *_WORLD_SIZE) and source.mentions(node, "loss", "backward", "grad")
+        ]
+        job.reads_world_size = function.line(found[0]) if found else None
+    _find_layers_and_buffers(model, record)
+
+
+def _find_layers_and_buffers(model: nn.Module, record: ProcessRecord) -> None:
+    job, steps = record.job, record.steps
     batchnorms = [activation.module for activation in steps[0].activations if activation.kind == "batchnorm"]
     job.lines = {name: source.creation(model, name) for name in batchnorms[:1] + job.outside_reducer[:1]}
     changed = [name for name, key in steps[-1].buffers.items() if key != steps[0].buffers.get(name)]

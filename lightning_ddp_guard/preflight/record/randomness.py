@@ -1,7 +1,7 @@
 """Random numbers inside a step.
 
-Dropout is switched off. For the rest, all processes draw from one shared stream while loaders keep the
-rank's own. Processes that leave the shared stream in the same state drew the same numbers.
+Dropout is switched off, and torch's other draws in training are replayed. For the rest, all processes draw from one
+shared stream while loaders keep the rank's own. Processes that leave it in the same state drew the same numbers.
 """
 
 import functools
@@ -10,7 +10,7 @@ import pickle
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -50,8 +50,9 @@ def switch_off_dropout_layers(model: nn.Module) -> None:
                     setattr(layer, name, 0.0)
 
 
-def seed(value: int) -> None:
-    torch.manual_seed(value)
+def seed(value: int, of_torch: bool = True) -> None:
+    if of_torch:
+        torch.manual_seed(value)
     np.random.seed(value)
     random.seed(value)
 
@@ -71,8 +72,9 @@ class _GeneratorStates:
             torch.cuda.set_rng_state(self.cuda)
 
 
-def stream_state() -> str:
-    return digest(pack(tuple(vars(_GeneratorStates()).values())))
+def stream_state(of_torch: bool = True) -> str:
+    states = _GeneratorStates()
+    return digest(pack(tuple(vars(states).values()) if of_torch else (states.numpy, states.python)))
 
 
 class _UnsharedDraws(TorchFunctionMode):
@@ -80,7 +82,7 @@ class _UnsharedDraws(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.paused = self.from_own_generator = self.from_torch = False
+        self.paused = self.from_own_generator = self.from_own_torch_generator = self.from_torch = False
         kinds = (np.random.Generator, np.random.RandomState, random.Random)
         shared = (np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
         self._generators = [g for g in gc.get_objects() if type(g) in kinds and g not in shared]
@@ -99,7 +101,7 @@ class _UnsharedDraws(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if not self.paused:
-            self.from_own_generator |= kwargs.get("generator") is not None
+            self.from_own_torch_generator |= kwargs.get("generator") is not None
             self.from_torch |= bool(_DRAWING.fullmatch(getattr(func, "__name__", "")))
         return func(*args, **kwargs)
 
@@ -107,29 +109,30 @@ class _UnsharedDraws(TorchFunctionMode):
 class SharedRandomStream:
     def __init__(self) -> None:
         self._own: _GeneratorStates | None = None
-        self._fresh = ""
+        self._fresh: dict[bool, str] = {}
+        self.is_loading = False
         self._unshared: _UnsharedDraws | None = None
 
-    def share(self) -> None:
+    def share(self, of_torch: bool = True) -> None:
         """Start the shared stream, or start it again."""
         self._own = self._own or _GeneratorStates()
-        seed(_SHARED_SEED)
-        self._fresh = stream_state()
+        seed(_SHARED_SEED, of_torch)
+        self._fresh = {whole: stream_state(whole) for whole in (True, False)}
 
-    def draws(self) -> str:
-        state = stream_state()
-        return "" if state == self._fresh else state
+    def draws(self, of_torch: bool = True) -> str:
+        state = stream_state(of_torch)
+        return "" if state == self._fresh.get(of_torch, state) else state
 
     def watch_unshared_draws(self) -> None:
-        self._unshared = _UnsharedDraws()
-        self._unshared.__enter__()  # for the rest of the process's life
+        self._unshared = _UnsharedDraws().__enter__()  # for the rest of the process's life
 
-    def take_unshared_draws(self) -> bool:
+    def take_unshared_draws(self, of_torch: bool) -> bool:
         if (unshared := self._unshared) is None:
             return False
         unshared.look()
-        found = unshared.from_own_generator or (unshared.from_torch and not self.draws())
-        unshared.from_own_generator = unshared.from_torch = False
+        from_torch = unshared.from_own_torch_generator or (unshared.from_torch and not self.draws())
+        found = unshared.from_own_generator or (of_torch and from_torch)
+        unshared.from_own_generator = unshared.from_own_torch_generator = unshared.from_torch = False
         return found
 
     def _pause(self, paused: bool) -> None:
@@ -140,11 +143,17 @@ class SharedRandomStream:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Draws in here are not part of the step."""
-        if self._own is None:
-            yield
-            return
+        was_loading, self.is_loading = self.is_loading, True
+        try:
+            with nullcontext() if was_loading or self._own is None else self._on_the_own_stream(self._own):
+                yield
+        finally:
+            self.is_loading = was_loading
+
+    @contextmanager
+    def _on_the_own_stream(self, own: _GeneratorStates) -> Iterator[None]:
         shared = _GeneratorStates()
-        self._own.restore()
+        own.restore()
         self._pause(True)
         try:
             yield

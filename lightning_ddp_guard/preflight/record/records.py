@@ -1,9 +1,11 @@
 """What a process is asked to do, and the plain values that it hands back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.preflight.record.observations import (
     ActivationSample,
     CollectiveCall,
@@ -17,6 +19,7 @@ VALIDATION_BATCHES = 4  # for each rank and loader
 TensorKeys = dict[str, str]  # tensor name -> key in the store
 # Of the validation samples in one process: as its own loader has them, as the ranks got them, or that in reverse.
 Order = Literal["own", "ranks", "backwards"]
+Moment = Literal["in a pass", "after training", "after an evaluation"]  # at which a number is printed
 
 
 class NotComparable(Exception):
@@ -37,6 +40,35 @@ class LoaderLog:
     length: int | None
     validates: bool = False
     passes: list[list[RecordedBatch]] = field(default_factory=list)  # one for each iter()
+    key: tuple[Line | None, int] | None = None  # in a plain loop, the line that began its one pass, and which time
+
+
+class DrawSite(NamedTuple):
+    line: Line | None
+    operation: str
+    with_gradients: bool
+
+
+class Draw(NamedTuple):
+    site: DrawSite
+    step: int
+    key: str  # in the store
+    shape: tuple[int, ...]
+    bounds: str  # its arguments that are plain numbers
+
+
+class PrintedAt(NamedTuple):
+    line: Line
+    words: str  # without numbers and spaces
+    time: int
+    place: int
+
+
+class PrintedNumber(NamedTuple):
+    value: float
+    unit: float  # of its last digit; 0 for a whole number
+    label: str  # the word before it
+    moment: Moment
 
 
 @dataclass(frozen=True)
@@ -70,6 +102,16 @@ class ProcessRecord:
     optimizers: dict[str, list[OptimizerSnapshot]] = field(default_factory=dict)  # likewise
     loaders: list[LoaderLog] = field(default_factory=list)
     accumulation: list[int] = field(default_factory=list)  # for each batch
+    draws: list[Draw] = field(default_factory=list)
+    joined_draws: dict[DrawSite, int] = field(default_factory=dict)  # with the dimension of their samples
+    unjoined_draws: set[DrawSite] = field(default_factory=set)
+    printed: dict[PrintedAt, PrintedNumber] = field(default_factory=dict)
+    has_trainer: bool = False
+    step_count: int = 0  # for a replay, which is not given the steps
+    # In a plain loop:
+    fetched: list[int] = field(default_factory=list)  # batches, up to each step
+    inputs: list[list[float]] = field(default_factory=list)  # for each step, the sorted sums of the model's samples
+    lengths: dict[tuple[Line | None, int | None], int] = field(default_factory=dict)  # by a loader's line and size
     metrics: dict[str, float] = field(default_factory=dict)
     log_calls: dict[str, LogCall] = field(default_factory=dict)  # by the name that was passed
     validation_collectives: list[CollectiveCall] = field(default_factory=list)
@@ -101,19 +143,33 @@ class RunSpec:
     split_validation: bool = False  # the ranks' batches one by one instead of joined
     validation_order: Order = "own"
     shrink_gradients: bool = False  # until no clipping acts on them
+    cuts_loaders: bool = True
+    split_training: bool = False  # the ranks' batches one by one, for a loop that accumulates more in one process
+    shared_draws: frozenset[DrawSite] = frozenset()  # equal on all ranks
+    uniform_draws: Mapping[DrawSite, int] = field(default_factory=dict)  # equal for all samples, along this dimension
+    enlarged_draws: frozenset[DrawSite] = frozenset()  # they pick the samples, so one process gets all ranks' at once
+    only_rank: int | None = None  # one process gets that rank's batches alone
+    only_in_evaluation: bool = False
+    other_weights: bool = False  # to tell which printed numbers come from the model
 
 
 @dataclass(frozen=True)
-class ProcessSpec:
+class Seat:
     """One process's place in a run."""
 
-    run: RunSpec
     accelerator: str
     threads: int
     rank: int
     world_size: int
+    has_group: bool
+    keep_precision: bool
     folder: Path  # the run's own
     store: Path  # shared by all runs
 
     def file(self, suffix: str) -> Path:
         return self.folder / f"rank{self.rank}.{suffix}"
+
+
+@dataclass(frozen=True)
+class ProcessSpec(Seat):
+    run: RunSpec

@@ -9,11 +9,6 @@ from torch import Tensor, nn
 _DROPOUT_KERNELS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 
 
-def import_what_optimizers_import() -> None:
-    """It takes seconds, so do it once before forking."""
-    importlib.import_module("torch._dynamo")
-
-
 def replace_dropout_kernels(replacement: Callable[..., Tensor]) -> None:
     """Below `torch.nn.functional`, so that it does not matter how or when a script imported that."""
     for owner in (torch, torch._VF):

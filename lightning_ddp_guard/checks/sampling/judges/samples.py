@@ -43,6 +43,7 @@ class Samples(RecordOf):
     seeded_by_hand: bool = False  # and not by the framework's global seed
     permutation: str = ""  # a digest of what a wrapped sampler listed
     replacement: bool = False
+    each_once: bool = False  # torch's own sampler makes each pass, without replacement
     workers_repeat: bool = False
     loader_drew: Drawn = None
     past: LoaderPast = LoaderPast()
@@ -106,7 +107,9 @@ def _all_get_everything(seen: Sequence[Samples]) -> bool:
     size = seen[0].shape.size or 0
     whole = all((samples.shape.share or 0) > 0.9 * size for samples in seen)
     once = not any(samples.replacement or len(set(samples.indices)) < len(samples.indices) for samples in seen)
-    return whole and once and size >= 2 * MIN_DISTINCT and seen[0].progress >= min(0.5, 512 / size)
+    return (
+        whole and once and size >= 2 * MIN_DISTINCT and (seen[0].each_once or seen[0].progress >= min(0.5, 512 / size))
+    )
 
 
 def twins(heads: Sequence[Keys], distinct: int) -> dict[int, str] | None:
@@ -144,7 +147,8 @@ def _judge_overlap(seen: Sequence[Samples], same_dataset: bool | None, past: Loa
         yield Undecided(OverlappingShards, "the ranks' datasets differ in length")
         return
     first, cause, pairs = seen[0], _cause(seen), pairs_of([samples.indices for samples in seen])
-    if cause != "unknown" and pairs.across >= 3 and same_dataset is not False:
+    is_certain = bool(same_dataset) and cause in ("seeds", "own seeds") and all(samples.seeds for samples in seen)
+    if is_certain or (cause != "unknown" and pairs.across >= 3 and same_dataset is not False):
         yield findings.overlapping_shards(first.subject, cause, pairs.across, _count(seen), words)
     elif not same_dataset:  # else equal contents under two indices are honest duplicates
         pairs = pairs_of([samples.contents for samples in seen], skip_neighbours=not _are_shuffled(seen))
