@@ -68,12 +68,9 @@ class Diagnosis:
         """One process would be given a larger constant, with its larger batch."""
         sizes = self.runs.batch_sizes(self.index)
         sums = [term.alone[0].slope for term in self.terms if term.is_a_plain_sum]
-        return (
-            bool(sizes and sums)
-            and sizes[0] > 1
-            and all(near(slope * sizes[0], 1) for slope in sums)
-            and bool(self._scale())
-        )
+        if not (sizes and sums and sizes[0] > 1):
+            return False
+        return all(near(slope * sizes[0], 1) for slope in sums) and bool(self._scale())
 
     def finding(self) -> Finding:
         if self.is_batchnorm and (found := self._layer()):
