@@ -32,7 +32,7 @@ def looks_secret(name: str) -> bool:
 
 
 def plural(count: float, noun: str) -> str:
-    ending = "" if count == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    ending = "" if count == 1 else "es" if noun.endswith(("tch", "ss")) else "s"
     return f"{count:,.10g} {noun}{ending}"
 
 

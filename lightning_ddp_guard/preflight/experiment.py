@@ -28,7 +28,7 @@ class Experiment:
         progress(f"recording on {options.ranks} {options.accelerator.upper()} ranks{how}")
         self.ranks = launcher.run(run)
         if not any(record.steps for record in self.ranks):
-            raise CouldNotRun("Trainer.fit took no optimizer step in its first epoch; there is nothing to compare.")
+            raise CouldNotRun("the script took no optimizer step in its first epoch; there is nothing to compare.")
         # A replay needs what the ranks were given, and not what they computed.
         recorded = tuple(replace(record, steps=[], step_count=len(record.steps)) for record in self.ranks)
         self._run = replace(run, recorded=recorded, with_process_group=not self.ranks[0].has_trainer)
@@ -90,19 +90,14 @@ class Experiment:
 
     def _match_a_plain_loops_batches(self) -> None:
         """In one process a loop may accumulate more batches, and one without a loader finds its own."""
-        rank_zero, alone = self.ranks[0], self.one_process
-        has_loader = any(not log.validates for log in rank_zero.loaders)
-        if has_loader and alone.fetched == rank_zero.fetched and not self._run.split_training:
-            return
-        if has_loader and not self._run.split_training:
+        rank_zero, alone, before = self.ranks[0], self.one_process, self._run
+        if any(not log.validates for log in rank_zero.loaders):
+            if alone.fetched == rank_zero.fetched and not self._run.split_training:
+                return
             self._run = replace(self._run, split_training=True)
-        elif not has_loader and alone.unjoined_draws and not took_the_same_inputs(self.ranks, alone):
+        elif not took_the_same_inputs(self.ranks, alone):
             self._run = replace(self._run, enlarged_draws=frozenset(alone.unjoined_draws))
-        if (
-            self._run.enlarged_draws
-            or alone.fetched[:1] != [n * len(self.ranks) for n in rank_zero.fetched[:1]]
-            or has_loader
-        ):
+        if self._run != before:
             self.one_process = self._optional_replay(", with as many samples a step as the ranks had") or alone
         if not took_the_same_inputs(self.ranks, self.one_process):
             raise NotComparable(

@@ -78,12 +78,13 @@ class _Resume:
         suspects = [name for name in suspects if self._unbroken.before[name].can_be_put_back]
         if not suspects or self._departure(self._run(suspects)):
             return ()
+        cleared: list[str] = []  # put back in every later trial
         for _ in range(MAX_TRIALS):
             if len(suspects) == 1:
                 break
             first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            suspects = first if self._departure(self._run([*self._cleared, *second])) else second
-            self._cleared = [*self._cleared, *(second if suspects is first else ())]
+            if self._departure(self._run([*cleared, *second])):
+                suspects, cleared = first, [*cleared, *second]
+            else:
+                suspects = second
         return suspects
-
-    _cleared: Sequence[str] = ()  # they are put back in every later trial

@@ -36,12 +36,8 @@ class Suspect(NamedTuple):
         value, alone, found = self.value, self.alone.value, list[Relation]()
         all_print, is_local = len(self.on_ranks) == ranks, len(set(self.on_ranks.values())) > 1
         if self.alone.moment != "in a pass" and (is_local or not all_print):
-            if (
-                self.equal(sum(self.on_ranks.values()), alone, ranks + 1)
-                if all_print
-                else 0.3 < value / alone * ranks < 1.7
-            ):
-                found.append("share")
+            adds_up = self.equal(sum(self.on_ranks.values()), alone, ranks + 1)
+            found += ["share"] if (adds_up if all_print else 0.3 < value / alone * ranks < 1.7) else []
             found += ["evaluation share"] if self.alone.moment == "after an evaluation" else []
         if not is_local and (self.alone.unit or 1) <= _COARSEST * min(abs(value), abs(alone)):
             found += ["sum"] if self.equal(value, ranks * alone, ranks + 1) else []

@@ -50,11 +50,8 @@ class Pace:
 
     def step_ended(self) -> None:
         if not self._is_decided:
-            seconds, own, shared = (
-                time.monotonic() - self._began,
-                self._seat.file("length"),
-                self._seat.folder / "length",
-            )
+            seconds = time.monotonic() - self._began
+            own, shared = self._seat.file("length"), self._seat.folder / "length"
             own.write_text(json.dumps(next(length for most, length in _BY_SECONDS_A_STEP.items() if seconds <= most)))
             with suppress(FileExistsError):
                 os.symlink(own, shared)

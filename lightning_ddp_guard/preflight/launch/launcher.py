@@ -49,12 +49,10 @@ class Launcher:
             [ProcessSpec(**vars(seat), run=run) for seat in seats], lambda result: isinstance(result, Failure)
         )
         for rank, result in results.items():
+            if isinstance(result, Failure) and result.not_comparable:
+                raise NotComparable(result.summary)
             if isinstance(result, Failure):
-                raise (
-                    NotComparable(result.summary)
-                    if result.not_comparable
-                    else ScriptFailed(_place(seats[rank]), result)
-                )
+                raise ScriptFailed(_place(seats[rank]), result)
         return [result for _, result in sorted(results.items()) if isinstance(result, ProcessRecord)]
 
     def rehearse(self, rehearsal: Rehearsal, ranks: int | None = None) -> list[Rehearsed]:

@@ -24,12 +24,9 @@ def _libraries_of(script: Path) -> set[str]:
         for name in _IMPORT.findall(file.read_text(errors="replace")):
             own = script.parent / f"{name.replace('.', '/')}.py"
             todo += [own] if own not in read and own.is_file() else []
-            found |= (
-                {name}
-                if (top := name.partition(".")[0]) in _LARGE and not any(script.parent.glob(top + ".py"))
-                else set()
-            )
-    return {name for name in found if not (script.parent / name.partition(".")[0] / "__init__.py").exists()}
+            found.add(name)
+    shadowed = {top for top in _LARGE for own in (f"{top}.py", f"{top}/__init__.py") if (script.parent / own).exists()}
+    return {name for name in found if name.partition(".")[0] in _LARGE - shadowed}
 
 
 def preload(script: UserScript, scratch: Path) -> None:

@@ -75,8 +75,8 @@ class LoopRecorder:
         gc.collect()  # a model that was thrown away must be gone in every process
         recording = self._recording
         recording.model = models.as_one(list(self._trained_models()) or [nn.Module()])
-        if self._loaders.latest is not None:  # else the step itself may draw its samples
-            recording.randomness.share(of_torch=False)
+        if self._loaders.latest is None:  # the step itself may draw its samples, so each rank keeps its stream
+            recording.randomness.count_from_here()
         recording.training_starts()
 
     def _trained_models(self) -> Iterator[nn.Module]:

@@ -75,10 +75,14 @@ class LoopLoaders:
         try:
             for self.latest in batches:
                 self.fetched += 1
+                if self._recording.sampler is None:  # the first step may draw before it calls a model
+                    self._recording.randomness.share(of_torch=False)
                 yield self.latest
             self._after = "after an evaluation" if log.validates else self._after
         finally:
             self._open = [other for other in self._open if other is not log]
+            if self._recording.sampler is None and not self._open:
+                self._recording.randomness.stop_sharing()
 
     def _replayed(self, loader: Loader, logs: Sequence[LoaderLog]) -> Iterator[object]:
         run, evaluates, recording = self._run, logs[0].validates, self._recording

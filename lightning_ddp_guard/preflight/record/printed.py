@@ -19,6 +19,12 @@ _TIMING = re.compile(r"\d\s*(m?s|secs?|seconds|min|minutes|[A-Za-z]*/s(ec)?)\b")
 _REDRAWS = ("tqdm", "rich.live", "rich.progress", "warnings")
 
 
+def _draws_a_bar(frames: list[stack.Frame]) -> bool:
+    """A line that the script gives to `tqdm.write` is its own."""
+    bars = [frame for frame in frames if frame.module.startswith(_REDRAWS)]
+    return bool(bars) and bars[-1].code.co_name != "write"
+
+
 class Printed:
     """Stands in for standard output and error."""
 
@@ -35,10 +41,7 @@ class Printed:
     def write(self, text: str) -> int:
         if (moment := self._moment()) is not None and len(self._record.printed) < MAX_NUMBERS:
             frames = list(frames_in_fit())
-            is_a_bar = any(f.module.startswith(_REDRAWS) for f in frames) and all(
-                f.code.co_name != "write" for f in frames[2:]
-            )
-            if not is_a_bar and "\r" not in text:
+            if not _draws_a_bar(frames) and "\r" not in text:
                 *whole, self._text = (self._text[:MAX_LINE] + text).split("\n")
                 for printed in whole:
                     self._note(printed[:MAX_LINE], frames, moment)

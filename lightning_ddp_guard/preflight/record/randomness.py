@@ -85,6 +85,7 @@ class _UnsharedDraws(TorchFunctionMode):
         self.paused = self.from_own_generator = self.from_own_torch_generator = self.from_torch = False
         kinds = (np.random.Generator, np.random.RandomState, random.Random)
         shared = (np.random.rand.__self__, random.seed.__self__)  # type: ignore[attr-defined]
+        gc.unfreeze()  # a generator may be older than the fork
         self._generators = [g for g in gc.get_objects() if type(g) in kinds and g not in shared]
         self._known = pickle.dumps(self._generators)
 
@@ -117,6 +118,14 @@ class SharedRandomStream:
         """Start the shared stream, or start it again."""
         self._own = self._own or _GeneratorStates()
         seed(_SHARED_SEED, of_torch)
+        self.count_from_here()
+
+    def stop_sharing(self) -> None:
+        if self._own:
+            self._own.restore()
+        self._own, self._fresh = None, {}
+
+    def count_from_here(self) -> None:
         self._fresh = {whole: stream_state(whole) for whole in (True, False)}
 
     def draws(self, of_torch: bool = True) -> str:

@@ -12,12 +12,14 @@ from lightning_ddp_guard.preflight.record.failure import Failure
 from lightning_ddp_guard.preflight.record.records import Seat
 from lightning_ddp_guard.report.document import Report
 
+Kind = Literal["trained", "like the weights", "generator", "other"]
+
 
 class Held(NamedTuple):
     """One value of a job's state."""
 
     digest: str  # in the unbroken run, also its key in the store
-    kind: Literal["trained", "like the weights", "generator", "other"] = "other"
+    kind: Kind = "other"
     shown: str = ""
     can_be_put_back: bool = False
 

@@ -19,7 +19,7 @@ from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer
 from lightning_ddp_guard.preflight.record import state
 from lightning_ddp_guard.preflight.record.batches import tensors_in
-from lightning_ddp_guard.preflight.record.rehearsals import Continuation, Held, RehearsalSpec
+from lightning_ddp_guard.preflight.record.rehearsals import Continuation, Held, Kind, RehearsalSpec
 from lightning_ddp_guard.preflight.record.store import DiskStore, digest, pack, try_to_pack
 from lightning_ddp_guard.taps import fingerprint, loaders, randomness, source
 from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
@@ -151,18 +151,13 @@ class ContinuationRecorder(Callback):
             is_large = isinstance(value, nn.Parameter) or sum(tensor.nbytes for tensor in tensors) > MAX_KEPT_BYTES
             packed = b"" if is_large else try_to_pack(value) or b""
             key = self._store.put(packed) if keep and packed else digest(packed) if packed else ""
-            found[name] = Held(
-                key or fingerprint.combine(fingerprint.digests(tensors)),
-                kind="generator"
-                if isinstance(slot.value, state.GENERATORS)
-                else "trained"
-                if id(value) in ids
-                else "like the weights"
-                if any(tensor.shape in shapes and id(tensor) not in ids for tensor in tensors)
-                else "other",
-                shown=f"{value:.6g}" if type(value) in (int, float) and not looks_secret(name) else "",
-                can_be_put_back=bool(packed),
-            )
+            kind: Kind = "generator" if isinstance(slot.value, state.GENERATORS) else "other"
+            if id(value) in ids:
+                kind = "trained"
+            elif any(tensor.shape in shapes and id(tensor) not in ids for tensor in tensors):
+                kind = "like the weights"
+            shown = f"{value:.6g}" if type(value) in (int, float) and not looks_secret(name) else ""
+            found[name] = Held(key or fingerprint.combine(fingerprint.digests(tensors)), kind, shown, bool(packed))
         for number, optimizer in enumerate(trainer.optimizers):
             tensors = [tensor for entries in optimizer.state.values() for tensor in tensors_in(entries)]
             found[f"the state of optimizer {number}"] = Held(
@@ -170,13 +165,13 @@ class ContinuationRecorder(Callback):
             )
         return found
 
-    def _put_back(self, names: Iterable[str]) -> None:
+    def _put_back(self, names: frozenset[str]) -> None:
         """Those, and the job's own random generators."""
         before, live = self._unbroken.before if self._unbroken else {}, state.slots(self._trainer)
-        for name in (name for name, held in before.items() if held.kind == "generator" or name in names):
-            value = self._store.get(before[name].digest) if before[name].can_be_put_back else None
-            if not before[name].can_be_put_back:
+        for name, held in before.items():
+            if not (held.can_be_put_back and (held.kind == "generator" or name in names)):
                 continue
+            value = self._store.get(held.digest)
             if (slot := live.get(name)) is None:  # it is made on first use
                 owner, _, key = name.rpartition(".")
                 with suppress(AttributeError):

@@ -75,11 +75,8 @@ class _Walk:
         for key, value in itertools.islice(list(holder.items()), MAX_ENTRIES):
             if key in self._left_out:
                 continue
-            if isinstance(value, dict) and value and all(isinstance(part, Tensor) for part in value.values()):
-                yield from self.of(value, f"{prefix}{key}.", depth + 1)
-            elif (
-                isinstance(value, list) and value and all(isinstance(part, Tensor) and part.dim() for part in value)
-            ) or _is_plain(value):
+            is_a_state_dict = isinstance(value, dict) and value and all(isinstance(v, Tensor) for v in value.values())
+            if _is_plain(value) and not is_a_state_dict:
                 yield f"{prefix}{key}", Slot(value, holder, key)
             else:
                 yield from self.of(value, f"{prefix}{key}.", depth + 1)

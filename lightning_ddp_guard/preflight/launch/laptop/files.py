@@ -161,7 +161,7 @@ class Overlay:
         return [entry.name for entry in self._scandir(path)]
 
     def _scandir(self, path: str | int = ".") -> Iterator[os.DirEntry[str]]:
-        whole = _path(path)
+        whole = _path(".", path) if isinstance(path, int) else _path(path)
         if whole is None or not self._is_kept(whole) or not (self._removed or _mode_of(self._root + whole)):
             return posix.scandir(path)
         own = {entry.name: entry for entry in posix.scandir(self._root + whole)} if _mode_of(self._root + whole) else {}
