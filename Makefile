@@ -4,6 +4,8 @@ TORCH = torch==2.13.0
 .PHONY: demo test test-gpu bench examples docs
 
 demo: .venv-demo/.ready
+	.venv-demo/bin/ddp-guard check --world-size 8 examples/simclr_on_gpus.py; test $$? = 1
+	.venv-demo/bin/ddp-guard check --world-size 8 examples/simclr_on_gpus.py --fixed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/.ready

@@ -26,7 +26,7 @@ def test_cuda_is_stood_in_for():
         made += [torch.rand(2, generator=torch.Generator("cuda"), device="cuda:0"), torch.ones(2).pin_memory().cuda()]
         assert torch.stack(made).shape == (5, 2) and torch.cuda.get_device_properties(device).total_memory
         dist.all_reduce(mean := torch.tensor(float(rank), device=device), dist.ReduceOp.AVG, dist.new_group([0, 1]))
-        assert mean == 0.5
+        assert mean == 0.5 and Model().cuda().net(torch.ones(6).cuda()).shape == (4,)
         net = nn.SyncBatchNorm.convert_sync_batchnorm(network(nn.BatchNorm1d(12))).to(device)
         model, loader, scaler = torch.compile(on_gpu(net)), sharded(num_workers=32), torch.amp.GradScaler("cuda")
         optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True)

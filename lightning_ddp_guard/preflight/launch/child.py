@@ -1,10 +1,12 @@
 """One process of a run. It runs the script as far as its role needs, reports, and waits to be ended."""
 
+import ctypes
 import faulthandler
 import functools
 import gc
 import inspect
 import os
+import platform
 import runpy
 import signal
 import sys
@@ -38,6 +40,7 @@ from lightning_ddp_guard.preflight.record.records import ProcessSpec, Seat
 from lightning_ddp_guard.preflight.record.rehearsals import RehearsalSpec, Rehearsed
 from lightning_ddp_guard.preflight.record.store import pack
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LAUNCHER_VARIABLES = (
     *("SLURM_", "TORCHELASTIC_", "LSB_", "OMPI_", "PMI_", "MASTER_", "ACCELERATE_", "DDP_GUARD_RUN_"),
     *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
@@ -102,6 +105,7 @@ def _redirect_output(seat: Seat) -> None:
 def _fit_the_machine(script: UserScript, spec: ProcessSpec | RehearsalSpec, precision: FullPrecision) -> World:
     _set_environment(spec, guarded=isinstance(spec, RehearsalSpec))
     torch.set_num_threads(spec.threads)
+    _keep_freed_memory()
     randomness.seed(spec.rank)  # unseeded ranks differ, as real ones do, and all runs are alike
     cuda = Cuda(spec.rank, spec.world_size, str(script.target).partition(".")[0] if script.is_module else "")
     world = World(spec, lambda: cuda.was_counted)
@@ -116,6 +120,13 @@ def _fit_the_machine(script: UserScript, spec: ProcessSpec | RehearsalSpec, prec
     trackers.switch_off()
     Overlay(spec.folder / "files", writable=[spec.folder.parent]).install()
     return world
+
+
+def _keep_freed_memory() -> None:
+    """glibc maps each large tensor anew, and a CNN then spends a quarter of its step on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
 
 
 def _set_environment(seat: Seat, guarded: bool) -> None:

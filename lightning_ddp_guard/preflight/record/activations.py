@@ -97,7 +97,9 @@ class ActivationSampler:
         self._activations.append(activation)
 
     def _with_values(self, activation: ActivationSample, tensor: Tensor) -> ActivationSample:
-        corner, values = _corner(tensor), tensor.detach().float().nan_to_num(0, 0, 0)
+        corner, values = _corner(tensor), tensor.detach().float()
+        if not math.isfinite(norm := float(values.norm())):
+            norm = float((values := values.nan_to_num(0, 0, 0)).norm())
         sizes = enumerate(tensor.shape[:2]) if tensor.numel() else ()
         dims = [dim for dim, size in sizes if size <= self._max_rows and (dim == 0 or size in self._batch_sizes)]
         return replace(
@@ -106,5 +108,5 @@ class ActivationSampler:
             corner=corner,
             rows={dim: _rows(values, dim) for dim in dims},
             first_positions={dim: _rows(values.select(1 - dim, 0), 0) for dim in dims if values.dim() > 2},
-            norm=float(values.norm()),
+            norm=norm,
         )

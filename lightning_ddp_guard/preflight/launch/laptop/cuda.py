@@ -16,11 +16,14 @@ from lightning_ddp_guard.taps import stack
 
 _MEMORY = 80 << 30
 _CARD = SimpleNamespace(name="GPU (stand-in)", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108)
-_DO_NOTHING = {"init", "set_device", "set_device_index", "set_device_idx", "synchronize", "empty_cache", "ipc_collect"}
+_DO_NOTHING = {"init", "set_device_index", "set_device_idx", "synchronize", "empty_cache", "ipc_collect"}
 _DO_NOTHING |= {"set_stream", "set_per_process_memory_fraction", "set_rng_state", "set_rng_state_all"}
 _DO_NOTHING |= {"reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"}
 _ZERO = {"memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_cached"}
 _ZERO |= {"max_memory_cached", "utilization"}
+
+
+def _nothing(*_: object, **__: object) -> None: ...
 
 
 class _Event:
@@ -73,9 +76,9 @@ class Cuda:
             "Event": _Event,
         }
         answers |= dict.fromkeys(("is_available", "is_bf16_supported", "is_initialized"), lambda: True)
-        answers |= dict.fromkeys(("current_device", "current_device_index"), lambda: self._rank)
+        answers |= {"current_device_index": lambda: self._rank}
         answers |= dict.fromkeys(("Stream", "current_stream", "default_stream", "stream", "device"), _Stream)
-        return answers | dict.fromkeys(_DO_NOTHING, lambda: None) | dict.fromkeys(_ZERO, int)
+        return answers | dict.fromkeys(_DO_NOTHING, _nothing) | dict.fromkeys(_ZERO, int)
 
     def _is_the_scripts(self, depth: int) -> bool:
         caller = sys._getframe(depth + 1)
@@ -104,6 +107,8 @@ class Cuda:
             self._patch(torch.cuda, {"device_count": self._count})
             return
         self._patch(torch.cuda, self._answers())
+        # A library that calls these without asking first, as `LightningModule.cuda` does, acts for the script.
+        vars(torch.cuda).update(current_device=lambda: self._rank, set_device=_nothing, synchronize=_nothing)
         self._patch(getattr(torch, "accelerator", None), self._answers())
         self._patch(torch.cuda.nvtx, dict.fromkeys(("range_push", "range_pop", "mark", "range"), _Stream))
         self._patch(dist, {"is_nccl_available": lambda: True})
