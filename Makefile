@@ -59,7 +59,7 @@ compat-lightly: .venv-lightly/.built
 	$(compat_test) tests/compat/test_lightly.py
 
 compat-models: .venv-models/.built
-	$(compat_test) tests/compat/test_models.py tests/compat/test_accelerate.py
+	$(compat_test) tests/compat/test_models.py tests/compat/test_accelerate.py tests/compat/test_check.py
 
 compat-oldest compat-newest: compat-%: .venv-%/.built
 	$(compat_test) tests/compat/test_versions.py

@@ -47,7 +47,7 @@ def assert_check(
     reference_lr: float | list[float] | None = None,
     reference_batch_size: int | None = None,
     ranks: int = ParityOptions.ranks,
-    steps: int = ParityOptions.steps,
+    steps: int | None = None,
     accelerator: str = ParityOptions.accelerator,
     timeout: float = ParityOptions.timeout,
     ignore_metrics: Sequence[str] = (),
@@ -65,7 +65,9 @@ def assert_check(
     from lightning_ddp_guard.preflight.questions import ask_all
 
     script = _script("assert_check", job, args)
-    asked = CheckOptions(world_size, parse_given(ignore=ignore), parse_reference(reference_lr, reference_batch_size))
+    reference = parse_reference(reference_lr, reference_batch_size)
+    asked = CheckOptions(world_size, parse_given(ignore=ignore), reference, may_shorten=steps is None)
+    steps = ParityOptions.steps if steps is None else steps
     options = _options(ranks, steps, accelerator, timeout, False, ignore_metrics, keep_precision)
     found = ask_all(script, options, asked, lambda _: None)
     if (code := found.exit_code()) != answers.CLEAN:

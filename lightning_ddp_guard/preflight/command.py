@@ -43,7 +43,7 @@ def add_parity_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exit status: 0 match, 1 mismatch, 2 could not run, 3 inconclusive."
     add, default = parser.add_argument, "(default: %(default)s)"
     add("--ranks", type=int, default=ParityOptions.ranks, metavar="N", help=f"processes {default}")
-    add("--steps", type=int, default=ParityOptions.steps, metavar="K", help=f"optimizer steps {default}")
+    add("--steps", type=int, metavar="K", help=f"optimizer steps (default: {ParityOptions.steps})")
     add("--json", metavar="FILE", help="also write the report here")
     add("--accelerator", choices=ACCELERATORS, default="cpu", help=f"gpu: one GPU for each rank {default}")
     add("--timeout", type=float, default=ParityOptions.timeout, metavar="SECONDS", help=f"for all runs {default}")
@@ -66,7 +66,7 @@ def _script_and_options(arguments: argparse.Namespace, threads: int) -> tuple[Us
         raise ValueError(f"--json needs a file, and {arguments.json!r} is a folder.")
     return UserScript(words[0], tuple(words[1:]), arguments.is_module), ParityOptions(
         ranks=arguments.ranks,
-        steps=arguments.steps,
+        steps=ParityOptions.steps if arguments.steps is None else arguments.steps,
         accelerator=arguments.accelerator,
         timeout=arguments.timeout,
         accept_batchnorm=arguments.accept_batchnorm,
@@ -92,7 +92,7 @@ def parity(arguments: argparse.Namespace) -> int:
 def check(arguments: argparse.Namespace) -> int:
     try:
         _, given, reference = flags.parse(arguments)
-        asked = CheckOptions(arguments.world_size, given, reference)
+        asked = CheckOptions(arguments.world_size, given, reference, may_shorten=arguments.steps is None)
     except ValueError as error:
         _say(f"could not run: {error}")
         return _COULD_NOT_RUN

@@ -28,14 +28,16 @@ def ask_all(script: UserScript, options: ParityOptions, asked: CheckOptions, pro
             failure = str(error)
         if not (asked.world_size or runtime.first.declared_ranks):
             rules.notes.append(f"Sizes and rates were judged for {options.ranks} ranks. For more, pass --world-size.")
-        parity = _parity(launcher, options, runtime, progress)
+        parity = _parity(launcher, options, runtime, asked.may_shorten and runtime.first.is_slow, progress)
         resume = resuming.ask(launcher, runtime.rehearsal, runtime.ranks, progress)
     chosen = guard_options.resolve(asked.given, {"fail_on": "warning"})
     ignored = (*chosen.ignore, *runtime.first.ignored)
     return Answers(options.ranks, world_size, replace(chosen, ignore=ignored), rules, parity, resume, failure)
 
 
-def _parity(launcher: Launcher, options: ParityOptions, runtime: Runtime, progress: Progress) -> Outcome:
+def _parity(
+    launcher: Launcher, options: ParityOptions, runtime: Runtime, shortens: bool, progress: Progress
+) -> Outcome:
     """Local BatchNorm is the runtime rule's to judge, at the real job's batch size."""
     broke, rehearsal = runtime.hung or bool(runtime.failed), runtime.rehearsal
     steps = min(options.steps, runtime.first.steps - 1) if broke else options.steps
@@ -48,6 +50,8 @@ def _parity(launcher: Launcher, options: ParityOptions, runtime: Runtime, progre
         keep_precision=rehearsal.keep_precision,
         cuts_loaders=rehearsal.cuts_loaders,
     )
+    if shortens:  # a queue shows at the second step
+        run = replace(run, steps=min(steps, 2), validation_batches=2)
     try:
         return verdict.compare(launcher, options, run, progress)
     except CouldNotRun as error:

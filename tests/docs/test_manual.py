@@ -59,7 +59,7 @@ def test_shell_snippets(launch, code, monkeypatch):
     monkeypatch.chdir(launch(lambda: trained(Classifier()), env={"DDP_GUARD_REPORT_DIR": "ddp_guard"}).folder)
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for words in (shlex.split(line, comments=True) for line in code.splitlines()):
-        if words[0] == "ddp-guard" and words[1] not in ("parity", "run"):
+        if words[0] == "ddp-guard" and words[1] not in ("check", "parity", "run"):
             assert cli.main(words[1:]) == 0
         elif words[0] == "make":
             assert words[1] in targets

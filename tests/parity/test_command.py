@@ -49,6 +49,7 @@ CONFIG = "trainer: {strategy: ddp_guard, logger: {class_path: CSVLogger, init_ar
 
 HANGING_SCRIPT = """
 import os, subprocess, sys, time
+os.chdir(os.environ["TORCH_HOME"])
 helper = subprocess.Popen(["sleep", "600"])
 with open(f"draft{os.environ['RANK']}", "w") as file:
     print(os.getpid(), helper.pid, file=file)
@@ -71,14 +72,22 @@ def wait_until(condition):
     return condition()
 
 
-def hanging_processes_are_gone():
+@pytest.fixture
+def hanging(in_empty_folder, tmp_path_factory, monkeypatch):
+    """Its ranks leave their process ids in a download cache, where writes are real."""
+    monkeypatch.setenv("TORCH_HOME", str(cache := tmp_path_factory.mktemp("cache")))
+    Path("train.py").write_text(HANGING_SCRIPT)
+    return cache
+
+
+def hanging_processes_are_gone(cache):
     def runs(pid):
         try:
             return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    pids = [int(pid) for file in Path().glob("*.pids") for pid in file.read_text().split()]
+    pids = [int(pid) for file in cache.glob("*.pids") for pid in file.read_text().split()]
     return len(pids) == 4 and wait_until(lambda: not any(map(runs, pids)))
 
 
@@ -102,7 +111,8 @@ def test_a_lightning_cli_script_runs_unchanged_and_leaves_nothing(namespace, tar
 
 def test_inconclusive_is_exit_3_with_the_reason_in_the_report():
     Path("train.py").write_text(
-        "from parity.kit import *\nfit(Model(lambda m, b: classify(m, (torch.randn_like(b[0]), b[1]))))"
+        "from parity.kit import *\nimport numpy as np\n"
+        "fit(Model(lambda m, b: classify(m, (torch.tensor(np.random.rand(*b[0].shape)).float(), b[1]))))"
     )
     assert main(["parity", "--timeout", "60", "--json", "out.json", "train.py"]) == 3
     assert "random numbers" in json.loads(Path("out.json").read_text())["parity"]["reason"]
@@ -148,27 +158,25 @@ def test_a_script_that_fails_on_one_rank_is_shown(line, expected, capsys):
     assert os.listdir() == ["train.py"]
 
 
-def test_a_hang_is_ended_and_located(capsys):
-    Path("train.py").write_text(HANGING_SCRIPT)
+def test_a_hang_is_ended_and_located(hanging, capsys):
     assert main(["parity", "--timeout", "3", "train.py"]) == 2
     printed = capsys.readouterr().err
     assert "timed out after 3 s" in printed and printed.count("in wait_for_ever") == 2
-    assert hanging_processes_are_gone()
+    assert hanging_processes_are_gone(hanging)
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 2), (signal.SIGKILL, -9)])
-def test_no_rank_outlives_the_command(ending, status, tmp_path, monkeypatch):
+def test_no_rank_outlives_the_command(ending, status, hanging, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    Path("train.py").write_text(HANGING_SCRIPT)
     command = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(main(["parity", "--timeout", "60", "train.py"]))
     )
     command.start()
-    started = wait_until(lambda: len(list(Path().glob("*.pids"))) == 2)
+    started = wait_until(lambda: len(list(hanging.glob("*.pids"))) == 2)
     os.kill(command.pid, ending)
     assert started and wait_until(lambda: command.exitcode == status)
-    assert hanging_processes_are_gone()
-    assert bool(list(Path().glob("ddp-guard-parity-*"))) == (ending == signal.SIGKILL)
+    assert hanging_processes_are_gone(hanging)
+    assert bool(list(Path().glob("ddp-guard-*"))) == (ending == signal.SIGKILL)
 
 
 def test_the_assertion_gives_the_cause_and_changes_nothing_in_its_caller():

@@ -13,7 +13,7 @@ from lightning_ddp_guard.preflight.record.loop import LoopRecorder
 from lightning_ddp_guard.preflight.record.printed import Printed
 from lightning_ddp_guard.preflight.record.recorder import RankRecorder
 from lightning_ddp_guard.preflight.record.recording import Recording
-from lightning_ddp_guard.preflight.record.records import VALIDATION_BATCHES, ProcessRecord, ProcessSpec
+from lightning_ddp_guard.preflight.record.records import ProcessRecord, ProcessSpec
 from lightning_ddp_guard.preflight.record.replayer import OneProcessReplayer
 
 _WRITE_FILES_OR_END_THE_RUN = (
@@ -32,7 +32,7 @@ class Comparing:
         recording.record.switched_off = switched_off
         self._loop_taps = recording.taps.nested()
         steps = len(spec.run.recorded[0].fetched) if spec.run.recorded else spec.run.steps
-        pace = Pace(spec, Length(1, steps, VALIDATION_BATCHES))
+        pace = Pace(spec, Length(1, steps, spec.run.validation_batches))
         LoopCutter(spec, self._loop_taps, pace, spec.run.cuts_loaders, self.finish)
         self._driver: LoopRecorder | RecordingCallback = LoopRecorder(recording, self._loop_taps)
         Printed(recording.record, lambda: self._driver.moment)

@@ -35,7 +35,8 @@ class Length(NamedTuple):
     evaluation_batches: int
 
 
-_BY_SECONDS_A_STEP = {0.2: Length(6, 8, 8), 1.0: Length(3, 3, 3), float("inf"): Length(2, 2, 1)}
+SHORTEST = Length(2, 2, 1)
+_BY_SECONDS_A_STEP = {0.2: Length(6, 8, 8), 1.0: Length(3, 3, 3), float("inf"): SHORTEST}
 
 
 class Pace:

@@ -60,6 +60,7 @@ class CheckOptions:
     world_size: int | None = None
     given: Mapping[str, object] = field(default_factory=dict)  # the guard's options, parsed
     reference: Reference | None = None
+    may_shorten: bool = True  # the user has not said how many steps to compare
 
     def __post_init__(self) -> None:
         size = self.world_size

@@ -21,7 +21,7 @@ from lightning_ddp_guard.engine.stage import GuardedStage
 from lightning_ddp_guard.frameworks.trainer import parity as internals
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerControls
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer
-from lightning_ddp_guard.preflight.launch.cutting import LoopCutter, Pace
+from lightning_ddp_guard.preflight.launch.cutting import SHORTEST, LoopCutter, Pace
 from lightning_ddp_guard.preflight.launch.laptop.world import World
 from lightning_ddp_guard.preflight.launch.trainer import drop_callbacks
 from lightning_ddp_guard.preflight.record.failure import Failure
@@ -111,6 +111,7 @@ class Rehearsing:
         result, stage = self._result, self._stage
         result.declared_ranks, result.steps, result.epochs = self._world.declared, self._cut.steps, self._cut.epochs
         result.epochs_are_made_up |= isinstance(self._cut, LoopCutter) and self._cut.cut_a_stream
+        result.is_slow = self._pace.length == SHORTEST
         if stage is not None:
             result.report, result.rates_at = copy.deepcopy(stage.report.document), stage.job.line_of("optimizers")
             result.ignored = stage.plan.options.ignore

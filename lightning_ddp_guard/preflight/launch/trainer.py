@@ -81,7 +81,7 @@ def prepare_for_parity(
     namespace: ModuleType, trainer: Trainer, asked: Mapping[str, object], spec: ProcessSpec, record: ProcessRecord
 ) -> None:
     run = spec.run
-    batches = VALIDATION_BATCHES * (len(run.recorded) if run.split_validation else 1)
+    batches = run.validation_batches * (len(run.recorded) if run.split_validation else 1)
     trainer.limit_val_batches = batches if trainer.limit_val_batches and run.validate else 0
     record.job.asks_for_sync_batchnorm = _asks_for_sync_batchnorm(namespace, asked)
     if spec.has_group and (replaced := internals.name_of_a_sharding_strategy(asked.get("strategy"))):

@@ -10,7 +10,6 @@ from lightning_ddp_guard.preflight.record import loaders, ordering
 from lightning_ddp_guard.preflight.record.batches import Unjoinable, concatenate, shapes_in, starts_with
 from lightning_ddp_guard.preflight.record.randomness import SharedRandomStream, seed, stream_state
 from lightning_ddp_guard.preflight.record.records import (
-    VALIDATION_BATCHES,
     LoaderLog,
     NotComparable,
     ProcessRecord,
@@ -60,7 +59,7 @@ class LoaderReplay:
 
     def batches(self) -> Iterator[object]:
         index = next(self._passes)
-        limit = VALIDATION_BATCHES if self._validates else None
+        limit = self._run.validation_batches if self._validates else None
         shards = [log.passes[index][:limit] for log in self._logs if log.passes[index:]]
         groups = [[batch for batch in row if batch] for row in itertools.zip_longest(*shards)]
         if self._split:

@@ -136,6 +136,7 @@ class RunSpec:
     steps: int
     recorded: tuple[ProcessRecord, ...] = ()
     validate: bool = True
+    validation_batches: int = VALIDATION_BATCHES
     sync_batchnorm: bool = False
     keep_precision: bool = False
     with_process_group: bool = False  # for scripts that need a process group

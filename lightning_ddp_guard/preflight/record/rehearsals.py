@@ -78,6 +78,7 @@ class Rehearsed:
     steps: int = 0
     epochs: int = 0
     epochs_are_made_up: bool = False  # the real job may never get to the end of its data
+    is_slow: bool = False
     hung: bool = False
     has_trainer: bool = False
     continuation: Continuation | None = None
