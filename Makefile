@@ -14,7 +14,8 @@ test: .venv/.ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/python -m compileall -q lightning_ddp_guard
-	CUDA_VISIBLE_DEVICES= .venv/bin/pytest -q -n 3 --dist worksteal --ignore tests/launchers
+	CUDA_VISIBLE_DEVICES= .venv/bin/pytest -q -n 3 --dist worksteal --ignore tests/launchers \
+		--ignore tests/parity --ignore tests/examples
 
 # On one card or more. GPU_PYTHON names an environment that has a CUDA build of torch, and this package with pytest.
 GPU_PYTHON ?= .venv/bin/python
@@ -37,20 +38,23 @@ docs: .venv/.ready
 	$(@D)/bin/pip install -q $(TORCH) -e ".[$(EXTRAS)]"
 	touch $@
 
-# The guard under real launchers, on other people's code, and on other versions of Lightning and torch.
+# The guard under real launchers, on whole scripts, on other people's code, and on other versions of Lightning and torch.
 # torch and torchvision come from conda-forge, which has matching CPU builds; the rest comes from pip.
 # Any of micromamba, mamba and conda will do: make compat CONDA=mamba
 CONDA ?= micromamba
-COMPAT = launchers bolts lightly models oldest newest shipping
+COMPAT = launchers scripts bolts lightly models oldest newest shipping
 compat_test = $(<D)/bin/python -m pytest -q --disable-warnings
 
 .PHONY: compat compat-ci $(COMPAT:%=compat-%)
 
 compat: $(COMPAT:%=compat-%)
-compat-ci: compat-launchers compat-bolts compat-lightly
+compat-ci: compat-launchers compat-scripts compat-bolts compat-lightly
 
 compat-launchers: .venv/.ready
 	CUDA_VISIBLE_DEVICES= $(compat_test) -n 2 tests/launchers
+
+compat-scripts: .venv/.ready
+	CUDA_VISIBLE_DEVICES= $(compat_test) -n 3 --dist worksteal tests/parity tests/examples
 
 compat-bolts: .venv-bolts/.built
 	$(compat_test) tests/compat/test_bolts.py tests/compat/test_versions.py

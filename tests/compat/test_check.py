@@ -6,7 +6,7 @@ from accelerate import Accelerator
 from parity.kit import network, points
 from preflight.scripts import checked, classify, loud
 from torch.utils.data import DataLoader
-from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 
 def accelerated(reduction):
@@ -33,10 +33,9 @@ def test_accelerate(reduction, rules, status, tmp_path, monkeypatch):
 def test_the_trainer_of_transformers(tmp_path, monkeypatch):
     def job():
         tokens = torch.randint(20, (600, 8), generator=torch.Generator().manual_seed(0))
-        data = [{"input_ids": row, "labels": row[0] % 2} for row in tokens]
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        data = [{"input_ids": row, "labels": row} for row in tokens]
         arguments = TrainingArguments("out", bf16=True, num_train_epochs=90, eval_strategy="epoch", save_steps=500)
-        model = BertForSequenceClassification(BertConfig(vocab_size=20, **sizes)).cuda()
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_positions=8, n_embd=8, n_layer=1, n_head=2)).cuda()
         Trainer(model, arguments, train_dataset=data[:512], eval_dataset=data[512:]).train()
 
     monkeypatch.chdir(tmp_path)

@@ -59,7 +59,7 @@ def _forked_noise(x):
 
 
 @pytest.mark.parametrize("source", ["torch", "generator", "numpy", "forked", "unseeded"])
-def test_noise_for_each_sample_is_inconclusive(source):
+def test_noise_for_each_sample_is_replayed_from_torch_and_else_inconclusive(source):
     def job():
         generator, numbers = torch.Generator().manual_seed(0), np.random.default_rng(0)
         noise = {
@@ -71,7 +71,10 @@ def test_noise_for_each_sample_is_inconclusive(source):
         }[source]
         fit(Model(lambda model, batch: classify(model, (batch[0] + noise(batch[0]), batch[1]))))
 
-    assert ("seed all" if source == "unseeded" else "draws random numbers") in why_inconclusive(job)
+    if source in ("numpy", "unseeded"):
+        assert ("seed all" if source == "unseeded" else "draws random numbers") in why_inconclusive(job)
+    else:
+        matches(job)
 
 
 def test_one_draw_for_the_whole_batch_hides_neither_a_match_nor_a_fault():

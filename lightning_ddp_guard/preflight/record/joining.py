@@ -49,6 +49,7 @@ class LoaderReplay:
         self._logs = logs[:1] if self._validates and all(log == logs[0] for log in logs) else logs
         self._split = run.split_validation and self._validates
         self._order = run.validation_order if self._validates and len(self._logs) > 1 else "ranks"
+        self._limit = run.validation_batches if self._validates else None
         self._passes = itertools.count()
 
     def length(self) -> int | None:
@@ -59,8 +60,7 @@ class LoaderReplay:
 
     def batches(self) -> Iterator[object]:
         index = next(self._passes)
-        limit = self._run.validation_batches if self._validates else None
-        shards = [log.passes[index][:limit] for log in self._logs if log.passes[index:]]
+        shards = [log.passes[index][: self._limit] for log in self._logs if log.passes[index:]]
         groups = [[batch for batch in row if batch] for row in itertools.zip_longest(*shards)]
         if self._split:
             groups = [[batch] for group in groups for batch in group]
