@@ -22,20 +22,29 @@ def return_freed_memory():
         ctypes.CDLL(None).mallopt(mmap_threshold, 128 * 1024)
 
 
+def peak():
+    """Of resident memory, in MB."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak()
+
+
 def peak_over_stock(make):
-    def peak(strategy):
+    def peak_under(strategy):
         def job():
             return_freed_memory()
             os.environ["DDP_GUARD_FAIL_ON"] = "never"
             model = make()
-            with open("/proc/self/clear_refs", "w") as counters:  # what making it took is not the fit's
-                counters.write("5")
+            reset_peak()  # what making it took is not the fit's
             make_trainer(strategy, 8).fit(model)
-            return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+            return peak()
 
         return on_ranks(job)[0]
 
-    return f"{peak('ddp_guard') - peak('ddp'):+.0f} MB"
+    return f"{peak_under('ddp_guard') - peak_under('ddp'):+.0f} MB"
 
 
 class Resident(pl.Callback):

@@ -12,6 +12,7 @@ from torch.distributed import TCPStore
 import lightning_ddp_guard as guard
 from benchmarks import models
 from benchmarks.harness import free_port, make_trainer, on_ranks, table
+from lightning_ddp_guard.core.topology import key_of
 from lightning_ddp_guard.peers.channel import Channel, after
 from lightning_ddp_guard.peers.connection import StoreConnection
 
@@ -19,9 +20,11 @@ SIZES = (8, 64, 256, 1024)
 AUDITS = 5
 
 
-def simulate(size, text, judge):
+def simulate(records, judge):
     """Each simulated rank has a connection of its own, and hands in a real record with measured values of its own."""
-    texts = [re.sub(r"(\.\d{6})\d+", rf"\g<1>{rank}", text) for rank in range(size)]
+    texts = [re.sub(r"(\.\d{6})\d+", rf"\g<1>{rank}", text) for rank, text in enumerate(records)]
+    size, text, most = len(texts), texts[0], resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
     port = free_port()
     server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     clients = [TCPStore("127.0.0.1", port) for _ in range(size - 1)]
@@ -51,11 +54,10 @@ def simulated():
 
     def also_simulated(channel, name, text, judge, *deadlines):
         if channel.rank == 0 and name.startswith("batch/100/"):
-            rows.extend(simulate(size, text, judge) for size in SIZES)
+            for size in SIZES:
+                rows.append(simulate([text.replace(key_of((0, 1)), key_of(tuple(range(size))))] * size, judge))
         return exchange(channel, name, text, judge, *deadlines)
 
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
     Channel.exchange = also_simulated
     make_trainer("ddp_guard", 101).fit(models.tiny())
     return rows

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ddp_guard.blocks.collectives import add_up, group_size, total_and_count
+from lightning_ddp_guard.blocks.collectives import Group, add_up, group_size, process_group_of, total_and_count
 
 
 class AccumulatedMean:
@@ -23,8 +23,8 @@ class AccumulatedMean:
     and call `rescale`; between those, ranks may have different numbers of micro-batches.
     """
 
-    def __init__(self, group: torch.distributed.ProcessGroup | None = None) -> None:
-        self._group = group
+    def __init__(self, group: Group = None) -> None:
+        self._group = process_group_of(group)
         self._typical: Tensor | None = None  # a count near the real ones, so that half precision does not overflow
         self._targets: Tensor | None = None  # on this rank, since the last step
 

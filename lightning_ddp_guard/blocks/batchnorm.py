@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_ddp_guard.blocks.batchnorm_function import synchronised_batch_norm
-from lightning_ddp_guard.blocks.collectives import group_size
+from lightning_ddp_guard.blocks.collectives import Group, group_size, process_group_of
 from lightning_ddp_guard.taps.layers import BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,9 +57,9 @@ class SyncBatchNorm(BatchNorm):
     process_group: dist.ProcessGroup | None = None
     converted_from: type[nn.Module] | None = None
 
-    def __init__(self, *args: object, process_group: dist.ProcessGroup | None = None, **kwargs: object) -> None:
+    def __init__(self, *args: object, process_group: Group = None, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[arg-type]
-        self.process_group = process_group
+        self.process_group = process_group_of(process_group)
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         if self.training and group_size(self.process_group) > 1:
@@ -85,17 +85,17 @@ class SyncBatchNorm(BatchNorm):
         return _blank_converted, (self.converted_from,), self.__dict__.copy()
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: Model, process_group: dist.ProcessGroup | None = None) -> Model:
+    def convert_sync_batchnorm(cls, module: Model, process_group: Group = None) -> Model:
         """Synchronise every BatchNorm in `module`, in place, and return `module`.
 
         Each layer stays the same object, with its class's `forward`, its hooks, its parameters and its
-        `state_dict` keys. Layers that are already synchronised are left alone.
+        `state_dict` keys. Layers that are already synchronised are left alone. `process_group` may be a device mesh.
         """
         for name, layer in module.named_modules():
             if isinstance(layer, BatchNorm) and not isinstance(layer, SyncBatchNorm | nn.SyncBatchNorm):
                 original: type = type(layer)
                 layer.__class__ = _converted_class(original)
-                layer.__dict__["process_group"] = process_group
+                layer.__dict__["process_group"] = process_group_of(process_group)
             elif isinstance(layer, nn.LazyBatchNorm1d | nn.LazyBatchNorm2d | nn.LazyBatchNorm3d):
                 raise ValueError(f"{name or 'The layer'} is lazy. Run one forward pass before converting it.")
         return module

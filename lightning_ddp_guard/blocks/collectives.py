@@ -6,13 +6,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
+from torch.distributed.device_mesh import DeviceMesh
 
+from lightning_ddp_guard.taps import meshes, process_group
+from lightning_ddp_guard.taps.patches import private
+
+Group = dist.ProcessGroup | DeviceMesh | None  # None is all ranks
 _HOST = torch.device("cpu")
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 
 
 def _is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def process_group_of(group: Group) -> dist.ProcessGroup | None:
+    """For a mesh of several dimensions this may make one, so every rank must ask."""
+    if not isinstance(group, DeviceMesh):
+        return group
+    if group.ndim == 1:
+        return group.get_group()
+    return process_group.group_of(meshes.ranks_of(group)) or private(group, "_flatten")().get_group()
 
 
 def group_size(group: dist.ProcessGroup | None = None) -> int:
@@ -114,18 +128,19 @@ class _Gather(torch.autograd.Function):
         return sum_over_ranks(gradient, ctx.group)[ctx.rows], None
 
 
-def gather(tensor: Tensor | float, group: dist.ProcessGroup | None = None) -> Tensor:
+def gather(tensor: Tensor | float, group: Group = None) -> Tensor:
     """All ranks' tensors joined along the first dimension, in rank order, with gradients.
 
     The first dimension may differ between ranks; scalars and Python numbers become a vector. The result is on
     the tensor's device, which may be the host under any backend. On one process a tensor comes back as it is.
-    Every rank must call it, and where gradients flow every rank must use the result.
+    Every rank must call it, and where gradients flow every rank must use the result. `group` is a process
+    group or a device mesh; under tensor parallelism, pass the data-parallel one.
     """
     if isinstance(tensor, numbers.Number):
         tensor = torch.tensor([tensor], device=_HOST)
     if not isinstance(tensor, Tensor):
         raise TypeError(f"gather() takes a tensor or a number, not {type(tensor).__name__}.")
-    if group_size(group) == 1:
+    if group_size(group := process_group_of(group)) == 1:
         return tensor
     return _Gather.apply(tensor if tensor.dim() else tensor[None], group)
 
@@ -147,15 +162,16 @@ def total_and_count(block: str, total: Tensor, count: Tensor | float) -> tuple[T
     return local, targets.reshape(()).to(local)
 
 
-def global_mean(total: Tensor, count: Tensor | float, group: dist.ProcessGroup | None = None) -> Tensor:
+def global_mean(total: Tensor, count: Tensor | float, group: Group = None) -> Tensor:
     """A loss averaged over the targets of all ranks, from this rank's summed loss and number of targets.
 
     The value is the global mean on every rank. The gradient is scaled so that DDP's average over ranks
     is the gradient of that mean. With no target on any rank the result is 0. Every rank must call it.
+    `group` is as for `gather`.
     """
     local, targets = total_and_count("global_mean", total, count)
     sums = torch.stack([local.detach(), targets])
-    if (ranks := group_size(group)) > 1:
+    if (ranks := group_size(group := process_group_of(group))) > 1:
         sums = add_up(sums, group)
     weight = torch.where(sums[1] > 0, 1 / sums[1], 0)
     share = local * (ranks * weight)

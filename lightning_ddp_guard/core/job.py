@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypedDict
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.logs import LogEditor, Logs
 from lightning_ddp_guard.core.record import Frozen
-from lightning_ddp_guard.core.topology import Topology
+from lightning_ddp_guard.core.topology import Among, Team, Topology
 from lightning_ddp_guard.core.wording import Wording
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ class TrainerFacts(Frozen):
     limits_training_batches: bool
     validates_at_epoch_end: bool
     converts_batchnorm: bool  # with torch's own conversion
+    data_shards: int  # that its sampler cuts the data into
     stops: bool  # it was asked to, and may
     returns_predictions: bool  # and no callback writes them
     resumes_at_batch: int  # until the first batch of a resumed fit: how many of its epoch are done
@@ -75,6 +76,7 @@ class Job(Protocol):
     model: torch.nn.Module
     resumed: SavedState | None  # empty for a checkpoint without the guard's state
     words: Wording
+    has_trainer: bool
 
     @property
     def phase(self) -> Phase: ...
@@ -102,6 +104,10 @@ class Job(Protocol):
 
     @property
     def wrappers(self) -> Sequence[DistributedDataParallel]: ...
+    @property
+    def syncs_gradients(self) -> bool:
+        """Whether DDP or `fully_shard` would average those of a backward pass made now."""
+
     @property
     def optimizers(self) -> Sequence[Optimizer]: ...
     @property
@@ -139,6 +145,14 @@ class Job(Protocol):
 def uses_manual_optimization(job: Job) -> bool:
     """A Trainer's mode, in which DDP is armed by `manual_backward` and not by each forward pass."""
     return not job.automatic_optimization and job.trainer is not None
+
+
+def team_of(job: Job, among: Among) -> Team:
+    """A Trainer's own collectives keep all ranks in step, whichever models they train."""
+    topology = job.topology
+    if among == "all" or (among == "loop" and job.has_trainer):
+        return topology.everyone
+    return topology.data if among == "data" else topology.batch if among == "batch" else topology.model
 
 
 Undo = Callable[[], None]

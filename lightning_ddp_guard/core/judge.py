@@ -63,7 +63,11 @@ class Section(Frozen):
     revise: Callable[[object], object]
 
 
-Outcome = Finding | Undecided | Excused | Declined | Section | Message | Memo
+class LookAgain(Frozen):
+    """All ranks are to audit their next batch."""
+
+
+Outcome = Finding | Undecided | Excused | Declined | Section | LookAgain | Message | Memo
 Outcomes = Iterator[Outcome]
 
 

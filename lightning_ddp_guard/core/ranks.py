@@ -1,12 +1,25 @@
 """Evidence by rank. A sequence of values is indexed by rank; no rank is taken as the truth."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 MAX_GROUPS = 6
 MAX_RANGES = 8
 
 Value = TypeVar("Value", bound=Hashable)
+_team: ContextVar[Sequence[int]] = ContextVar("team", default=())
+
+
+@contextmanager
+def within(team: Sequence[int]) -> Iterator[None]:
+    """A judge counts the ranks of its team from 0. In here, what it says of them bears their numbers in the job."""
+    before = _team.set(team)
+    try:
+        yield
+    finally:
+        _team.reset(before)
 
 
 def groups(values: Sequence[Value] | Mapping[int, Value]) -> dict[Value, list[int]]:
@@ -37,7 +50,7 @@ def odd_ranks(values: Sequence[Hashable]) -> list[int]:
 
 def spans(ranks: Iterable[int]) -> list[tuple[int, int]]:
     found: list[tuple[int, int]] = []
-    for rank in sorted(ranks):
+    for rank in sorted(map(team.__getitem__, ranks) if (team := _team.get()) else ranks):
         if found and found[-1][1] == rank - 1:
             found[-1] = (found[-1][0], rank)
         else:
@@ -54,7 +67,7 @@ def label(ranks: Iterable[int]) -> str:
 
 
 def named(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {label(ranks)}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {label(ranks)}"
 
 
 def evidence(texts: Sequence[str] | Mapping[int, str]) -> dict[str, str]:

@@ -27,7 +27,7 @@ PORTABLE: dict[str, type[Portable]] = {}
 
 
 class Record(Portable):
-    """What one rank saw. Its judge runs once every rank has sent one."""
+    """What one rank saw. Its judge runs once every rank of its team has sent one."""
 
 
 class RecordOf(Record):
@@ -37,7 +37,7 @@ class RecordOf(Record):
 
 
 class Message(Portable):
-    """From a judge to the observer or repair on every rank."""
+    """From a judge to the observer or repair on every rank of the team."""
 
 
 class Question(Message):
@@ -45,4 +45,4 @@ class Question(Message):
 
 
 class Memo(Portable):
-    """From a judge to rank 0's observer, which puts it into its next record. That is how a judge knows the past."""
+    """From a judge to its team's first observer, which puts it into its next record. So a judge knows the past."""

@@ -122,6 +122,7 @@ class Notice(Frozen):
 
 class RankStatus(Frozen):
     stage: str = ""  # empty for a rank that was never heard from
+    team: str = ""  # of the ranks that must keep in step with it
     place: str = ""
     batch: int = -1
     training: EpochPlace = EpochPlace()
@@ -156,6 +157,21 @@ class RankStatus(Frozen):
         # A brief round lasts longer only where the store does not answer.
         in_round = bool(self.round) and (self.wait is Wait.AS_THE_JOB_WOULD or self.idle > 1.5 * BRIEF_SECONDS)
         return self.ending == "broken" or in_round or bool(self.whereabouts.collective) or self.whereabouts.in_backward
+
+
+def awaited_ranks(statuses: Mapping[int, RankStatus]) -> dict[int, set[int]]:
+    """For each rank, those that have yet to come to a collective which it has issued, in any group."""
+    counts: dict[str, dict[int, int]] = {}
+    for rank, status in statuses.items():
+        for group, count in status.enqueued.items():
+            counts.setdefault(group, {})[rank] = count
+    awaited: dict[int, set[int]] = {}
+    for by_rank in counts.values():
+        fewest = min(by_rank.values())
+        behind = {rank for rank, count in by_rank.items() if count == fewest}
+        for rank in by_rank.keys() - behind:
+            awaited.setdefault(rank, set()).update(behind)
+    return awaited
 
 
 def waiting_ranks(statuses: Mapping[int, RankStatus]) -> set[int]:

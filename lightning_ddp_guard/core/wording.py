@@ -1,6 +1,12 @@
 """How a fix is said in the user's framework. The defaults speak plain torch; a driver replaces what differs."""
 
+import re
+from dataclasses import replace
+
 from lightning_ddp_guard.core.record import Frozen
+
+_BLOCK = re.compile(r"(lightning_ddp_guard\.(?:gather|global_mean|AccumulatedMean|SyncBatchNorm\.\w+))\(([^()]*)\)")
+_OWN_SEED = re.compile(r"(?<!never )seed \+ (?:\w+\.global_)?rank")
 
 
 class Wording(Frozen):
@@ -26,3 +32,23 @@ class Wording(Frozen):
     step: str = "the training step"
     shared_values: str = "dist.all_reduce"
     hidden_collectives: str = "a collective, a torchmetrics compute() or a forward pass of the DDP wrapper"
+    mesh: str = "mesh"  # the framework's own
+    # Of a job on a mesh, or in groups.
+    is_sharded: bool = False
+    data_group: str = ""  # code that gives the data-parallel group; empty where that is all ranks
+    data_rank: str = ""
+
+    def for_group(self, group: str, rank: str) -> "Wording":
+        shard = f"give the loader DistributedSampler(data, num_replicas={group}.size(), rank={rank})"
+        return replace(self, data_group=group, data_rank=rank, shard_loader=shard)
+
+    def of_the_averaging(self, text: str) -> str:
+        """Which is written for DDP."""
+        return re.sub(r"\bDDP(?= (already|averag|has|weighs))", "fully_shard", text) if self.is_sharded else text
+
+    def in_the_group(self, fix: str) -> str:
+        """Fixes are written for all ranks. This one names the data-parallel group, where that is smaller."""
+        if not self.data_group:
+            return fix
+        fix = _BLOCK.sub(lambda call: f"{call[1]}({', '.join(filter(None, (call[2], self.data_group)))})", fix)
+        return _OWN_SEED.sub(f"seed + {self.data_rank}", fix)

@@ -4,12 +4,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
+from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.events import Point
 from lightning_ddp_guard.core.finding import DDPGuardError, Finding
 from lightning_ddp_guard.core.job import Job
-from lightning_ddp_guard.core.record import Message, Record
+from lightning_ddp_guard.core.record import Memo, Message, Record
 from lightning_ddp_guard.core.status import Notice, Progress, RankStatus, Wait
+from lightning_ddp_guard.core.topology import Team, key_of
 from lightning_ddp_guard.engine.cost import Cost
 from lightning_ddp_guard.engine.judging import Judging, completed, dated
 from lightning_ddp_guard.engine.observer import Announcement, Observer, Participant
@@ -21,6 +24,8 @@ from lightning_ddp_guard.peers import codec
 from lightning_ddp_guard.peers.group import Alone, Peers
 from lightning_ddp_guard.report.live import LiveReport
 from lightning_ddp_guard.taps import stack
+
+Addressed = Iterable[tuple[str, Record]]  # each with the key of its team
 
 
 class Auditor:
@@ -39,23 +44,23 @@ class Auditor:
         if not self._peers.can_meet():
             return False
         began = time.perf_counter()
-        records = [packed for name, p in self._roster.active() for packed in self._collect(name, p.observe, point)]
+        records = [packed for name, p in self._roster.active() for packed in self._collect(name, _observe, p, point)]
         return self._hold(point.value, records, wait, began)
 
     def agree_on_repairs(self) -> None:
         repairs = [(name, repair) for name, repair in self._roster.active() if isinstance(repair, Repair)]
         if any(issubclass(member.kind, Repair) for member in self._roster.members.values()) and self._peers.can_meet():
-            records = [p for name, repair in repairs for p in self._collect(name, lambda r: [r.readiness()], repair)]
+            records = [packed for name, repair in repairs for packed in self._collect(name, _readiness, repair)]
             self._hold(Point.REPAIRS.value, records, Wait.AS_THE_JOB_WOULD, time.perf_counter())
 
-    def meet(self, name: str, point: str, records: Sequence[Record], wait: Wait) -> bool:
+    def meet(self, name: str, point: str, team: Team, records: Sequence[Record], wait: Wait) -> bool:
         """A round for one observer or repair."""
-        packed = [Packed.of(name, record) for record in records]
+        packed = [Packed.of(name, key_of(team), record) for record in records]
         return self._peers.can_meet() and self._hold(point, packed, wait, time.perf_counter())
 
-    def _collect(self, name: str, produce: Callable[..., Iterable[Record] | None], *args: object) -> list[Packed]:
+    def _collect(self, name: str, produce: Callable[..., Addressed], *args: object) -> list[Packed]:
         def packed() -> list[Packed]:
-            return [Packed.of(name, record) for record in produce(*args) or ()]
+            return [Packed.of(name, team, record) for team, record in produce(*args)]
 
         return self._roster.members[name].taps.contain(packed)() or []
 
@@ -87,10 +92,8 @@ class Auditor:
             self._report.record_stop(untold.fatal, stack.users_traceback())
         schedule = self.schedule
         interval = self._cost.fitting_interval(schedule, self._progress.count) if stretch else schedule.interval
-        slow = self._report.folder_is_slow
-        return codec.encode(
-            Verdict(untold.findings, untold.marks, untold.fatal, messages, untold.dismissed, goes_on, interval, slow)
-        )
+        told = untold.findings, untold.marks, untold.fatal, messages, untold.dismissed
+        return codec.encode(Verdict(*told, goes_on, interval, untold.looks_again, self._report.folder_is_slow))
 
     def judge_late(self, texts: list[str]) -> None:
         """On rank 0. What it finds is acted on where the ranks next meet."""
@@ -108,6 +111,8 @@ class Auditor:
             raise DDPGuardError(verdict.fatal)
         self.folder_is_slow = verdict.folder_is_slow
         self.schedule.agree_on(verdict.interval, self._progress.count)
+        if verdict.audits_next_batch:
+            self.schedule.audit_next_batch()
         active = dict(self._roster.active())
         heard = (packed for packed in verdict.messages if packed.owner in active)
         return [answer for m in heard for answer in self._collect(m.owner, _deliver, active[m.owner], m)]
@@ -119,7 +124,8 @@ class Auditor:
         for name, observer in self._roster.active():
             try:
                 judges = observer.status_judges if isinstance(observer, Observer) else ()
-                alarms = [alarm for judge in judges if (alarm := judge(statuses, observer.settings))]
+                teams = _by_team(statuses) if judges and observer.among != "all" else [statuses]
+                alarms = [alarm for judge in judges for team in teams if (alarm := judge(team, observer.settings))]
                 alarms = [replace(a, finding=completed(a.finding, observer, self._report)) for a in alarms]
             except Exception as error:
                 self._roster.fail(name, error)
@@ -132,9 +138,22 @@ class Auditor:
         return Notice(findings, fatal)
 
 
-def _deliver(participant: Participant, packed: Packed) -> Iterable[Record] | None:
-    message = packed.unpack()
+def _by_team(statuses: Mapping[int, RankStatus]) -> list[Mapping[int, RankStatus]]:
+    teams = ranks.groups({rank: status.team for rank, status in statuses.items()})
+    return [{rank: statuses[rank] for rank in team} for team in teams.values()]
+
+
+def _observe(participant: Participant, point: Point) -> Addressed:
+    return ((key_of(team), record) for team, record in participant.observe_by_team(point))
+
+
+def _readiness(repair: Repair) -> Addressed:
+    return [(key_of(repair.job.topology.everyone), repair.readiness())]
+
+
+def _deliver(participant: Participant, packed: Packed) -> Addressed:
+    message = cast(Message | Memo, packed.unpack())
     if isinstance(message, GoAhead) and isinstance(participant, Repair):
         participant.apply()
-        return None
-    return participant.hear(message) if isinstance(message, Message) else None
+        return ()
+    return ((packed.team, answer) for answer in participant.hear_in(packed.team, message) or ())

@@ -1,15 +1,17 @@
 """Rank 0's part of a round: running the judges on the ranks' records, and entering what they say in the report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.finding import SEVERITIES, Finding
-from lightning_ddp_guard.core.judge import JUDGES, Declined, Excused, Outcome, Section, Undecided
+from lightning_ddp_guard.core.judge import JUDGES, Declined, Excused, LookAgain, Outcome, Section, Undecided
 from lightning_ddp_guard.core.line import location
 from lightning_ddp_guard.core.options import Options
 from lightning_ddp_guard.core.record import Memo, Message, Question, Record
 from lightning_ddp_guard.core.rule import RULES, Rule
+from lightning_ddp_guard.core.topology import size_of
 from lightning_ddp_guard.engine.observer import Participant
 from lightning_ddp_guard.engine.repair import Repair
 from lightning_ddp_guard.engine.roster import Failure, Member, Roster
@@ -27,6 +29,7 @@ class Untold:
     marks: list[Mark] = field(default_factory=list)
     fatal: list[Finding] = field(default_factory=list)
     dismissed: list[str] = field(default_factory=list)
+    looks_again: bool = False
 
 
 def dated(finding: Finding, stage: str, epoch: int, step: int) -> Finding:
@@ -40,6 +43,7 @@ def completed(finding: Finding, participant: Participant | None, report: LiveRep
         return finding
     if participant.settings.repairs(rule := RULES[finding.rule]) or participant.job.trainer is None:
         finding = replace(finding, fix=finding.fix.replace(rule.or_repair(), ""))
+    finding = replace(finding, fix=participant.settings.words.in_the_group(finding.fix))
     if finding.location is None and not report.has(finding):
         finding = replace(finding, location=location(participant.locate(finding)))
     return finding
@@ -77,28 +81,31 @@ class Judging:
         """The messages, and whether another round must follow. After a round that was missed, none can."""
         self._note_announcements(envelopes)
         self._note_failures({name: failure for e in envelopes for name, failure in e.failures.items()})
-        messages: list[tuple[str, Message]] = []
-        for column in _sent_by_all(envelopes):
-            name, member = column[0].owner, self._roster.members[column[0].owner]
-            if name not in self._failed and not (late and issubclass(member.kind, Repair)):  # its moment has passed
-                messages += [(name, m) for m in member.taps.contain(self._run_judge)(member, column) or ()]
+        messages: list[tuple[str, str, Message | Memo]] = []
+        for (name, _, _, team), column in _sent_by_whole_teams(envelopes).items():
+            member = self._roster.members.get(name)  # rank 0 may be alone in its team, and lack it
+            if member and name not in self._failed and not (late and issubclass(member.kind, Repair)):
+                said = member.taps.contain(self._run_judge)(member, team, column) or ()
+                messages += [(name, team, message) for message in said]
         self._note_failures(self._roster.failures)
-        messages = [(name, message) for name, message in messages if name not in self._failed and not late]
+        messages = [message for message in messages if message[0] not in self._failed and not late]
         # A repair's messages are confirmed, so that one which fails on a rank is undone on all before it acts.
-        goes_on = any(isinstance(m, Question) or issubclass(self._roster.members[n].kind, Repair) for n, m in messages)
+        members = self._roster.members
+        goes_on = any(isinstance(m, Question) or issubclass(members[name].kind, Repair) for name, _, m in messages)
         if not goes_on:
             self._conclude(envelopes[0], late)
-        return [Packed.of(name, message) for name, message in messages], goes_on
+        return [Packed.of(*message) for message in messages], goes_on
 
     def take_untold(self) -> Untold:
         untold, self._untold = self._untold, Untold()
         return untold
 
-    def _run_judge(self, member: Member, column: Sequence[Packed]) -> list[Message]:
-        distinct = {packed: cast(Record, packed.unpack()) for packed in set(column)}
-        records = [distinct[packed] for packed in column]
+    def _run_judge(self, member: Member, team: str, column: Mapping[int, Packed]) -> list[Message | Memo]:
+        distinct = {packed: cast(Record, packed.unpack()) for packed in set(column.values())}
+        records = [distinct[packed] for packed in column.values()]
         judge = JUDGES[type(records[0])]
-        outcomes = list(judge.decide(records, member.settings))
+        with ranks.within(list(column)):
+            outcomes = list(judge.decide(records, member.settings))
         marks = statuses(judge.evidence_for, outcomes)
         self._mark(mark for mark in marks if not member.settings.options.ignores(mark[0]))
         for outcome in outcomes:
@@ -108,9 +115,11 @@ class Judging:
                 self._report.note(outcome.name, outcome.revise(self._report.document.sections.get(outcome.name)))
             elif isinstance(outcome, Declined):
                 self._decline(outcome.rule.id, outcome.reason)
-            elif isinstance(outcome, Memo) and member.participant:
-                list(member.participant.hear(outcome) or ())
-        return [outcome for outcome in outcomes if isinstance(outcome, Message)]
+            elif isinstance(outcome, LookAgain):
+                self._untold.looks_again = True
+            elif isinstance(outcome, Memo) and member.participant and 0 in column:
+                list(member.participant.hear_in(team, outcome) or ())
+        return [o for o in outcomes if isinstance(o, Message) or (isinstance(o, Memo) and 0 not in column)]
 
     def _note_announcements(self, envelopes: Sequence[Envelope]) -> None:
         announced = [announcement for envelope in envelopes for announcement in envelope.announcements]
@@ -128,7 +137,9 @@ class Judging:
         for name in [name for name in failures if name not in self._failed]:
             self._failed.add(name)
             self._untold.dismissed.append(name)
-            member, (status, reason) = self._roster.members[name], failures[name]
+            if (member := self._roster.members.get(name)) is None:
+                continue
+            status, reason = failures[name]
             is_repair = issubclass(member.kind, Repair)
             rules = [rule.id for rule in member.kind.rules if not is_repair or member.settings.repairs(rule)]
             if status == "crashed":
@@ -152,7 +163,11 @@ class Judging:
         return next(m.settings.options for m in members if any(rule.id == finding.rule for rule in m.kind.rules))
 
     def _conclude(self, when: Envelope, late: bool) -> None:
-        findings, self._findings = self._findings, []
+        # Several teams may find the same, and the first speaks for them.
+        firsts: dict[object, Finding] = {}
+        for finding in self._findings:
+            firsts.setdefault((finding.rule, finding.subject, finding.severity, finding.repaired), finding)
+        findings, self._findings = list(firsts.values()), []
         heeded = [finding for finding in findings if not self._options(finding).ignores(finding.rule, finding.subject)]
         ignored = {finding.rule for finding in findings} - {finding.rule for finding in heeded}
         self._mark((rule, "skipped", "what it found is ignored") for rule in ignored)
@@ -166,9 +181,10 @@ class Judging:
         self._untold.findings += self._report.enter(heeded, stopping=bool(self._untold.fatal) and not late)
 
 
-def _sent_by_all(envelopes: Sequence[Envelope]) -> list[list[Packed]]:
-    columns: dict[tuple[str, str, str], dict[int, Packed]] = {}
+def _sent_by_whole_teams(envelopes: Sequence[Envelope]) -> dict[tuple[str, ...], dict[int, Packed]]:
+    """By owner, kind, subject and team, and then by rank."""
+    columns: dict[tuple[str, ...], dict[int, Packed]] = {}
     for rank, envelope in enumerate(envelopes):
         for packed in envelope.records:
-            columns.setdefault((packed.owner, packed.kind, packed.subject), {})[rank] = packed
-    return [list(column.values()) for column in columns.values() if len(column) == len(envelopes)]
+            columns.setdefault(packed[:4], {})[rank] = packed
+    return {key: column for key, column in columns.items() if len(column) == size_of(key[3])}

@@ -16,7 +16,6 @@ from lightning_ddp_guard.engine.roster import Roster
 from lightning_ddp_guard.engine.summary import RunFacts
 from lightning_ddp_guard.peers.group import Alone, Peers
 from lightning_ddp_guard.report.live import LiveReport
-from lightning_ddp_guard.taps import ddp
 
 STATE_FORMAT = 1
 FIRST_PREDICTIONS = 8  # batches
@@ -95,7 +94,7 @@ class Loop:
             report.say(facts.opening_line(world_size))
 
     def backward_starts(self, loss: Tensor, synced: bool | None = None) -> None:
-        synced = ddp.backward_syncs(self._job.ddp) if synced is None else synced
+        synced = self._job.syncs_gradients if synced is None else synced
         self._bus.publish(events.BackwardStarts(loss, synced))
         self.progress.backwards = self.progress.count, self.progress.backwards[1] + synced
         self.move("backward")
@@ -103,7 +102,7 @@ class Loop:
     def backward_ends(self, synced: bool | None = None) -> None:
         self.progress.place = "the end of backward"
         if self._bus.is_heard(events.BackwardEnds):
-            self._bus.publish(events.BackwardEnds(ddp.backward_syncs(self._job.ddp) if synced is None else synced))
+            self._bus.publish(events.BackwardEnds(self._job.syncs_gradients if synced is None else synced))
 
     def optimizer_steps(self, optimizer: Optimizer) -> None:
         self.progress.move("the optimizer step")

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from lightning_ddp_guard.core.events import Event, Point
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.core.job import Controls, Job, Part
+from lightning_ddp_guard.core.job import Controls, Job, Part, team_of
 from lightning_ddp_guard.core.judge import Settings, StatusJudge
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen, Memo, Message, Record
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.status import Progress, Wait
+from lightning_ddp_guard.core.topology import Among, Team, key_of
 from lightning_ddp_guard.engine.bus import EventBus, Heard
-from lightning_ddp_guard.engine.schedule import Schedule
 from lightning_ddp_guard.taps.tap import Taps
 
 ALL_STAGES = ("fit", "validate", "test", "predict")
@@ -32,10 +32,9 @@ class Context(Frozen):
     job: Job
     progress: Progress
     settings: Settings
-    schedule: Schedule
     bus: EventBus
     taps: Taps
-    meet: Callable[[str, Sequence[Record], Wait], bool]
+    meet: Callable[[str, Team, Sequence[Record], Wait], bool]
     controls: Controls  # for repairs alone
     announcements: list[Announcement]
 
@@ -46,14 +45,16 @@ class Participant:
     rules: ClassVar[tuple[type[Rule], ...]]
     stages: ClassVar[tuple[str, ...]] = ("fit",)
     runs_alone: ClassVar[bool] = False  # on one process too
-    needs_replicas: ClassVar[bool] = False
-    needs_own_data: ClassVar[bool] = False
+    among: ClassVar[Among] = "all"  # whom this rank is compared with
+    needs_replicas: ClassVar[bool] = False  # it ends where ranks turn out to drift apart by design
+    reads_weights: ClassVar[bool] = False
     concerns: ClassVar[Part | None] = None  # where its findings lie, unless `locate` knows better
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self.job, self.progress, self.settings = context.job, context.progress, context.settings
-        self.rank, self.world_size = self.job.topology.rank, self.job.topology.world_size
+        self.team = team_of(self.job, self.among)
+        self.rank, self.world_size = self.team.index(self.job.topology.rank), len(self.team)  # within the team
         self.taps = context.taps  # come off when the stage ends, however it ends
         self.batch_taps = context.taps.nested()  # come off when the watched batch ends
 
@@ -74,13 +75,21 @@ class Participant:
         """What a judge sent. For a `Question`, give the records that answer it."""
         return None
 
+    def observe_by_team(self, point: Point) -> Iterable[tuple[Team, Record]]:
+        """For one that belongs to several teams, in place of `observe`."""
+        return ((self.team, record) for record in self.observe(point))
+
+    def hear_in(self, team: str, message: Message | Memo) -> Iterable[Record] | None:
+        """Likewise. It is offered what was sent to any team."""
+        return self.hear(message) if team == key_of(self.team) else None
+
     def locate(self, finding: Finding) -> Line | None:
         """The user's line for a new finding that its judge gave none. On rank 0, perhaps on the watchdog's thread."""
         return self.job.line_of(self.concerns) if self.concerns else None
 
     def meet(self, point: str, *records: Record, wait: Wait = Wait.BRIEFLY) -> bool:
         """A round of its own, outside the audits. False where the ranks did not come together."""
-        return self._context.meet(point, records, wait)
+        return self._context.meet(point, self.team, records, wait)
 
     def follows_evaluations(self, point: Point) -> bool:
         """A plain loop may evaluate on one rank alone, so its ranks compare evaluations at their next epoch's end."""
@@ -102,7 +111,3 @@ class Observer(Participant):
 
     no_evidence: ClassVar[str] = "nothing in this run gave it evidence"
     status_judges: ClassVar[tuple[StatusJudge, ...]] = ()  # for faults that keep the ranks from meeting
-
-    def audit_next_batch(self) -> None:
-        """Call it on all ranks, as when hearing a message."""
-        self._context.schedule.audit_next_batch()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lightning_ddp_guard.core.job import Job
+from lightning_ddp_guard.core.job import Job, team_of
 from lightning_ddp_guard.core.judge import Settings
 from lightning_ddp_guard.core.options import Options
 from lightning_ddp_guard.core.record import Frozen
@@ -11,6 +11,8 @@ from lightning_ddp_guard.core.rule import RULES, Rule
 from lightning_ddp_guard.engine.observer import Observer, Participant
 from lightning_ddp_guard.engine.repair import Repair
 from lightning_ddp_guard.report.live import Mark
+
+_ALONE = {"data": "no ranks split the data between them", "batch": "no ranks are tensor-parallel peers"}
 
 
 class Family(Frozen):
@@ -63,5 +65,6 @@ def _obstacle(kind: type[Participant], rule: type[Rule], settings: Settings, job
         return f"it is checked in {' and '.join(kind.stages)} only"
     if topology.world_size == 1:
         return topology.why_no_peers or ("" if kind.runs_alone else "there is one process")
-    no_replicas = topology.why_no_replicas if kind.needs_replicas else ""
-    return no_replicas or (topology.why_data_is_shared if kind.needs_own_data else "")
+    if len(team_of(job, kind.among)) == 1 and (topology.why_unknown or not kind.runs_alone):
+        return topology.why_unknown or _ALONE.get(kind.among, "each rank trains a model of its own")
+    return topology.why_no_weights if kind.reads_weights else ""

@@ -63,10 +63,10 @@ class Roster:
 
     def dismiss(self, name: str) -> None:
         """On all ranks at the same point, so that a repair is undone in step."""
-        member = self.members[name]
-        member.dismissed = member.taps.account.silenced = True
-        self.failures.pop(name, None)
-        member.taps.remove()
+        if member := self.members.get(name):
+            member.dismissed = member.taps.account.silenced = True
+            self.failures.pop(name, None)
+            member.taps.remove()
 
     def end_watch(self) -> None:
         for member in self.members.values():

@@ -104,7 +104,7 @@ class GuardedStage:
     def _make(self, kind: type[Participant], settings: Settings, taps: Taps) -> Participant:
         auditor, controls = self._auditor, self._driver.controls
         meet = partial(auditor.meet, kind.__name__)
-        shared = self.job, self._progress, settings, auditor.schedule, self.bus
+        shared = self.job, self._progress, settings, self.bus
         return kind(Context(*shared, taps, meet, controls, auditor.announcements))
 
     def drop(self, chosen: Callable[[type[Participant]], bool], reason: str = "") -> None:

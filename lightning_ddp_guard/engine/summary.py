@@ -17,6 +17,7 @@ class RunFacts(Frozen):
     global_batch: int | None
     steps_an_epoch: float | None
     rates: list[float]
+    data_parallel_ranks: int | None
 
     @classmethod
     def of(cls, job: Job, batch_sizes: Sequence[int]) -> "RunFacts":
@@ -25,14 +26,17 @@ class RunFacts(Frozen):
         # As configured, since a warm-up has lowered the current ones.
         rates = [group.get("max_lr", group.get("initial_lr", group.get("lr"))) for group in groups]
         distinct = list(dict.fromkeys(float(rate) for rate in rates if rate is not None and rate > 0))
-        total = local and local * job.topology.world_size * window
-        return cls(local, window, total, steps if math.isfinite(steps) else None, distinct[:8])
+        shards = None if job.topology.why_unknown else len(job.topology.data)
+        total = local and shards and local * shards * window
+        return cls(local, window, total, steps if math.isfinite(steps) else None, distinct[:8], shards)
 
     def opening_line(self, world_size: int) -> str:
         parts = [plural(world_size, "rank")]
         if self.global_batch:
             window = f" x {self.accumulation} accumulated" if self.accumulation > 1 else ""
-            parts.append(f"global batch {self.global_batch:,} ({self.batch_a_rank} x {parts[0]}{window})")
+            shards = self.data_parallel_ranks or world_size
+            ranks = plural(shards, "rank" if shards == world_size else "data-parallel rank")
+            parts.append(f"global batch {self.global_batch:,} ({self.batch_a_rank} x {ranks}{window})")
         if self.steps_an_epoch:
             parts.append(f"{plural(self.steps_an_epoch, 'step')} an epoch")
         if self.rates:

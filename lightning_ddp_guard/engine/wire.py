@@ -17,12 +17,13 @@ class Packed(NamedTuple):
     owner: str
     kind: str
     subject: str
+    team: str  # the key of the ranks that it is compared among, or is meant for
     text: str  # left encoded, so that what many ranks send alike is decoded once
 
     @classmethod
-    def of(cls, owner: str, value: Portable) -> "Packed":
+    def of(cls, owner: str, team: str, value: Portable) -> "Packed":
         subject = value.subject if isinstance(value, RecordOf) else ""
-        return cls(owner, type(value).__name__, subject, codec.encode(value))
+        return cls(owner, type(value).__name__, subject, team, codec.encode(value))
 
     def unpack(self) -> Portable:
         return codec.decode(self.text, PORTABLE[self.kind])
@@ -45,4 +46,5 @@ class Verdict(Frozen):
     dismissed: Sequence[str]
     goes_on: bool  # another round follows at once
     interval: int
+    audits_next_batch: bool
     folder_is_slow: bool

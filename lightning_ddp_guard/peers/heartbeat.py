@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from torch.distributed import Store
 
-from lightning_ddp_guard.core.job import Job
+from lightning_ddp_guard.core.job import Job, team_of
 from lightning_ddp_guard.core.status import Notice, Progress, RaisedError, RankStatus, Whereabouts
+from lightning_ddp_guard.core.topology import key_of
 from lightning_ddp_guard.peers import codec
 from lightning_ddp_guard.peers.channel import after
 from lightning_ddp_guard.peers.connection import GaveUp, StoreConnection, StoreLost
@@ -71,6 +72,7 @@ class Heartbeat:
         in_round, wait = progress.round
         self.own = RankStatus(
             stage=progress.stage,
+            team=key_of(team_of(self._job, "loop")),
             place=progress.place,
             batch=progress.batch,
             training=progress.training,

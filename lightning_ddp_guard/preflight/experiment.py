@@ -25,13 +25,16 @@ class Experiment:
         self.store = DiskStore(launcher.store)
         how = ", with BatchNorm synchronised" * run.sync_batchnorm + ", past any clipping" * run.shrink_gradients
         how += ", with simpler random draws" * bool(run.shared_draws or run.uniform_draws)
-        progress(f"recording on {options.ranks} {options.accelerator.upper()} ranks{how}")
-        self.ranks = launcher.run(run)
+        progress(f"recording on {launcher.ranks} {options.accelerator.upper()} ranks{how}")
+        everyone = launcher.run(run)
+        self.peers = [everyone[rank] for rank in everyone[0].peers or (0,)]
+        self.ranks = [record for rank, record in enumerate(everyone) if rank == min(record.peers, default=rank)]
         if not any(record.steps for record in self.ranks):
             raise CouldNotRun("the script took no optimizer step in its first epoch; there is nothing to compare.")
         # A replay needs what the ranks were given, and not what they computed.
         recorded = tuple(replace(record, steps=[], step_count=len(record.steps)) for record in self.ranks)
-        self._run = replace(run, recorded=recorded, with_process_group=not self.ranks[0].has_trainer)
+        needs_a_group = not self.ranks[0].has_trainer or self.ranks[0].job.words.is_sharded
+        self._run = replace(run, recorded=recorded, with_process_group=needs_a_group)
         self.one_process = self._first_replay()
         if not self.ranks[0].has_trainer:
             self._match_a_plain_loops_batches()
@@ -73,6 +76,8 @@ class Experiment:
         except ScriptFailed as error:
             first = error
         try:
+            if self.ranks[0].has_trainer and self._run.with_process_group:
+                raise first
             if self.ranks[0].has_trainer:
                 self._run = replace(self._run, with_process_group=True)
                 return self._replay(f" with a process group, as without one it {first.failure.summary}")

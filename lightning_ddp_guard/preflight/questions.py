@@ -19,7 +19,7 @@ def ask_all(script: UserScript, options: ParityOptions, asked: CheckOptions, pro
     with launching(script, options) as launcher:
         rehearsal = Rehearsal(asked.given, asked.reference, options.keep_precision)
         runtime = Runtime(launcher, rehearsal, progress)
-        world_size = asked.world_size or runtime.first.declared_ranks or options.ranks
+        world_size = asked.world_size or runtime.first.declared_ranks or launcher.ranks
         rules, failure = runtime.answer(world_size), ""
         if runtime.failed and runtime.failed.failure:
             error = ScriptFailed(f"on rank {runtime.failed.rank}", runtime.failed.failure)
@@ -27,12 +27,12 @@ def ask_all(script: UserScript, options: ParityOptions, asked: CheckOptions, pro
                 raise error
             failure = str(error)
         if not (asked.world_size or runtime.first.declared_ranks):
-            rules.notes.append(f"Sizes and rates were judged for {options.ranks} ranks. For more, pass --world-size.")
+            rules.notes.append(f"Sizes and rates were judged for {launcher.ranks} ranks. For more, pass --world-size.")
         parity = _parity(launcher, options, runtime, asked.may_shorten and runtime.first.is_slow, progress)
         resume = resuming.ask(launcher, runtime.rehearsal, runtime.ranks, progress)
     chosen = guard_options.resolve(asked.given, {"fail_on": "warning"})
     ignored = (*chosen.ignore, *runtime.first.ignored)
-    return Answers(options.ranks, world_size, replace(chosen, ignore=ignored), rules, parity, resume, failure)
+    return Answers(launcher.ranks, world_size, replace(chosen, ignore=ignored), rules, parity, resume, failure)
 
 
 def _parity(
@@ -42,7 +42,7 @@ def _parity(
     broke, rehearsal = runtime.hung or bool(runtime.failed), runtime.rehearsal
     steps = min(options.steps, runtime.first.steps - 1) if broke else options.steps
     if steps < 1:
-        return Outcome(options.ranks, reasons=["The job does not get past its first steps."])
+        return Outcome(launcher.ranks, reasons=["The job does not get past its first steps."])
     run = RunSpec(
         steps,
         validate=not broke,
@@ -56,4 +56,4 @@ def _parity(
         return verdict.compare(launcher, options, run, progress)
     except CouldNotRun as error:
         progress(str(error))
-        return Outcome(options.ranks, reasons=[f"When it was recorded, {str(error).splitlines()[0]}"])
+        return Outcome(launcher.ranks, reasons=[f"When it was recorded, {str(error).splitlines()[0]}"])

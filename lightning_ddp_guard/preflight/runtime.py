@@ -32,8 +32,10 @@ _FOLLOW_THE_RANKS = (
 class Runtime:
     def __init__(self, launcher: Launcher, rehearsal: Rehearsal, progress: Progress) -> None:
         self._launcher, self._progress = launcher, progress
-        progress(f"running the job, cut short, on {launcher.ranks} ranks under the guard")
+        progress(f"running the job, cut short, on {(asked := launcher.ranks)} ranks under the guard")
         self.rehearsal, self.ranks = rehearsal, launcher.rehearse(rehearsal)
+        if launcher.ranks != asked:
+            progress(f"it ran on {launcher.ranks} ranks, which its mesh needs")
         if any(rank.failure and rank.failure.was_cut for rank in self.ranks):
             progress("running it again with its loaders whole, since it counts on their lengths")
             self.rehearsal = replace(rehearsal, cuts_loaders=False)
@@ -68,7 +70,8 @@ class Runtime:
         if world_size != self._launcher.ranks:
             self._project(answer, world_size)
         elif batchnorm := first.judged.get(LocalLayers.__name__):  # for its fix, which is not the CPU's
-            self._replace(answer, UnsyncedBatchnorm.id, list(projection.of_batchnorm(batchnorm, 1, world_size)))
+            found = projection.of_batchnorm(batchnorm, 1, len(batchnorm.last))
+            self._replace(answer, UnsyncedBatchnorm.id, list(found))
         answer.line = f"{plural(first.steps, 'step')}" + f" in {plural(first.epochs, 'epoch')}" * bool(first.epochs)
         return answer
 
@@ -87,26 +90,33 @@ class Runtime:
         old = next((finding for finding in answer.findings if finding.rule == rule), None)
         where = old.location if old else location(self.first.rates_at)
         answer.findings = [finding for finding in answer.findings if finding.rule != rule]
-        judged = (judged.settings for judged in self.first.judged.values() if judged.settings)
+        judged = [judged.settings for judged in self.first.judged.values() if judged.settings]
         ignores = [settings.options.ignores for settings in judged]
+        findings = [replace(f, fix=judged[0].words.in_the_group(f.fix)) for f in findings]
         answer.findings += [
             replace(f, location=where) for f in findings if not any(i(f.rule, f.subject) for i in ignores)
         ]
 
     def _project(self, answer: Answer, world_size: int) -> None:
-        judged, ranks = self.first.judged, self._launcher.ranks
+        judged, peers = self.first.judged, self.first.ranks_a_batch
+        ranks, replicas = self._launcher.ranks // peers, max(1, world_size // peers)  # that split the data
+        if ranks == 1:
+            for rule in (rule.id for rule in _FOLLOW_THE_RANKS):
+                answer.note(rule, world_size, "here all ranks shared one batch")
+                self._replace(answer, rule, [])
+            return
         rates, layers = judged.get(Rates.__name__), judged.get(LocalLayers.__name__)
         has_reference = rates is not None and (rates.settings is None or rates.settings.arguments is not None)
         has_layers = any(finding.rule == UnsyncedBatchnorm.id for finding in answer.findings)
-        by = self._factors(world_size) if has_reference or has_layers else Factors()
+        by = self._factors(ranks, replicas) if has_reference or has_layers else Factors()
         found: dict[str, list[Finding]] = {rule.id: [] for rule in _FOLLOW_THE_RANKS}
         unclear = f"between one rank and {ranks}, {{}} is neither constant nor proportional"
         if layers and has_layers and by.batch:
-            found[UnsyncedBatchnorm.id] += projection.of_batchnorm(layers, by.batch, world_size)
+            found[UnsyncedBatchnorm.id] += projection.of_batchnorm(layers, by.batch, replicas)
         elif has_layers:
             answer.note(UnsyncedBatchnorm.id, world_size, unclear.format("the batch size"))
         if rates and has_reference and rates.settings and not by.unknown():
-            found[scaling.UnscaledLr.id] += projection.of_rates(rates, by, world_size)
+            found[scaling.UnscaledLr.id] += projection.of_rates(rates, by, replicas)
         elif has_reference:
             answer.note(
                 scaling.UnscaledLr.id,
@@ -114,19 +124,15 @@ class Runtime:
                 unclear.format(by.unknown()[0]) if by.unknown() else "its rule is a function",
             )
         if schedules := judged.get(ScheduleLengths.__name__):
-            found[scaling.ScheduleLengthMismatch.id] += projection.of_schedules(schedules, ranks, world_size)
+            found[scaling.ScheduleLengthMismatch.id] += projection.of_schedules(schedules, ranks, replicas)
         answer.skip(scaling.ShortAccumulationWindow.id, f"the epoch has another length on {world_size} ranks")
         for rule, findings in found.items():
             self._replace(answer, rule, findings)
 
-    def _factors(self, world_size: int) -> Factors:
+    def _factors(self, ranks: int, world_size: int) -> Factors:
         self._progress("running it on one rank, to see what follows the number of ranks")
         alone: Rehearsed = self._launcher.rehearse(replace(self.rehearsal, only_the_rates=True), ranks=1)[0]
         records = [
             cast(Rates, r.judged[Rates.__name__].first[0]) for r in (alone, self.first) if Rates.__name__ in r.judged
         ]
-        return (
-            projection.factors(records[0], records[1], self._launcher.ranks, world_size)
-            if len(records) == 2
-            else Factors()
-        )
+        return projection.factors(records[0], records[1], ranks, world_size) if len(records) == 2 else Factors()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lightning_ddp_guard.preflight.compare import peers
 from lightning_ddp_guard.preflight.compare.causes import Diagnosis
 from lightning_ddp_guard.preflight.compare.inconclusive import (
     DRAWS_APART,
@@ -31,6 +32,9 @@ def compare(launcher: Launcher, options: ParityOptions, run: RunSpec, progress: 
     outcome = Outcome(options.ranks)
     try:
         experiment = _with_shared_draws(_first_experiment(launcher, options, run, progress, outcome))
+        outcome.ranks = launcher.ranks
+        if _peers_differ(experiment, outcome):
+            return outcome
         outcome.notes += experiment.ranks[0].notes + experiment.compared.precision_notes()
         if options.accept_batchnorm:
             outcome.notes.append("BatchNorm was compared as if it were synchronised.")
@@ -40,8 +44,19 @@ def compare(launcher: Launcher, options: ParityOptions, run: RunSpec, progress: 
         if is_batchnorm and not run.sync_batchnorm:
             _look_past_batchnorm(experiment, outcome)
     except NotComparable as error:
+        outcome.ranks = launcher.ranks
         outcome.reasons.append(str(error))
     return outcome
+
+
+def _peers_differ(experiment: Experiment, outcome: Outcome) -> bool:
+    """One process is given the first peer's batch, which stands for all only where the model uses no other."""
+    if not experiment.compared.gradients_differ:
+        return False
+    outcome.findings += peers.findings(experiment.peers)
+    if not outcome.findings and not peers.loaded_alike(experiment.peers):
+        raise NotComparable("Tensor-parallel peers each load a part of the batch. Let them load the same samples.")
+    return bool(outcome.findings)
 
 
 def _first_experiment(
@@ -120,7 +135,9 @@ def _look_past_clipping(experiment: Experiment, outcome: Outcome) -> bool:
     """The job may put its gradients right by hand. But clipping hides a factor only for as long as it acts."""
     beyond, is_batchnorm = Outcome(outcome.ranks), False
     try:
-        if not experiment.asked.shrink_gradients:
+        if experiment.ranks[0].job.words.is_sharded:  # hooks on shards do not run
+            beyond.reasons.append("A sharded model cannot be compared with smaller gradients.")
+        elif not experiment.asked.shrink_gradients:
             is_batchnorm = _judge_gradients(experiment.again(validate=False, shrink_gradients=True), beyond)
     except (NotComparable, CouldNotRun):
         beyond.reasons.append("The script cannot be compared with smaller gradients.")

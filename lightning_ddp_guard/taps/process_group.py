@@ -1,6 +1,7 @@
 """The default process group: its store, its timeout, and how its failures look."""
 
 import re
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,12 @@ def is_initialized() -> bool:
 def has_subgroups() -> bool:
     """Whether the job has made a group of fewer than all ranks."""
     return any(group.size() < dist.get_world_size() for group in dist.distributed_c10d._world.pg_names)
+
+
+def group_of(ranks: Collection[int]) -> dist.ProcessGroup | None:
+    """The first one that the job has made of just these ranks."""
+    known = dist.distributed_c10d._world.pg_group_ranks
+    return next((group for group, members in known.items() if members.keys() == set(ranks)), None)
 
 
 def why_no_store() -> str:

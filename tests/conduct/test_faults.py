@@ -275,14 +275,14 @@ def test_a_named_callback_replaces_its_familys_defaults(launch):
     assert run.results == [["diverged-optimizer", "diverged-weights"]] * 2 and run.logs[0].count("global batch") == 1
 
 
-def test_checks_that_need_replicas_are_skipped_on_other_strategies(launch):
-    class Sharded(pl.strategies.DDPStrategy):
+def test_ddp_on_a_group_that_is_given_is_checked(launch):
+    class Grouped(pl.strategies.DDPStrategy):
         def setup_environment(self):
             super().setup_environment()
             self._ddp_kwargs["process_group"] = dist.group.WORLD
 
-    run = launch(lambda: trained(Classifier(lr=0.1 + rank()), strategy=Sharded(), callbacks=[guard.DDPGuard()])).quiet()
-    assert "not full replicas" in run.report["checks"]["diverged-weights"]["reason"]
+    run = launch(lambda: trained(Classifier(lr=0.1 + rank()), strategy=Grouped(), callbacks=[guard.DDPGuard()]))
+    assert run.stopped().finding("diverged-optimizer")
 
 
 @pytest.mark.parametrize("interval", [None, 100])

@@ -6,12 +6,12 @@ from support.ranks import source_at
 
 @pytest.fixture
 def prove(launch):
-    def prove(rule, job, printed, is_right=None, at=None, fixed_ranks=2):
+    def prove(rule, job, printed, is_right=None, at=None, ranks=2, fixed_ranks=None):
         """`job(fixed)` runs on each rank, and `is_right` judges what the ranks return.
 
         Without `is_right` the harm is that the job cannot finish. `at` is code that the finding must point to.
         """
-        faulty = launch(lambda: job(False), env={"DDP_GUARD_FAIL_ON": "never"} if is_right else {})
+        faulty = launch(lambda: job(False), ranks, env={"DDP_GUARD_FAIL_ON": "never"} if is_right else {})
         finding = faulty.finding(rule)
         assert printed in finding["fix"] and not finding["caused_by"]
         assert at is None or at in source_at(finding)
@@ -19,7 +19,7 @@ def prove(launch):
             assert not is_right(faulty.finished().results)
         else:
             assert all(error or code for error, code in zip(faulty.errors, faulty.exit_codes))
-        fixed = launch(lambda: job(True), ranks=fixed_ranks).quiet()
+        fixed = launch(lambda: job(True), ranks=fixed_ranks or ranks).quiet()
         assert not fixed.findings(rule) and (is_right is None or is_right(fixed.results))
 
     return prove

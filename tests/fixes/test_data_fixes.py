@@ -4,6 +4,7 @@ import random
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from support import loops, meshes
 from support.jobs import Classifier, Feed, Rows, evaluating, fit, generator, held_out, make_trainer, shuffled, trained
 from support.ranks import rank, world
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, Subset, random_split
@@ -207,3 +208,17 @@ def test_a_generator_for_each_ranks_validation(prove):
         return model.images.tolist()
 
     prove("shared-randomness", job, "generator=torch.Generator(self.device).manual_seed(seed +", all_differ)
+
+
+def test_a_sampler_for_the_data_parallel_group(prove):
+    def job(fixed):
+        def script():
+            mesh = meshes.mesh_of(dp=2, tp=2)
+            loader = meshes.loader_on(mesh["dp"]) if fixed else loops.sharded()
+            loops.train(meshes.fsdp(meshes.split(mesh["tp"]), mesh=mesh["dp"]), loader)
+            return next(iter(loader))[2].tolist()
+
+        return loops.watched(script)()
+
+    printed = 'num_replicas=mesh["dp"].size(), rank=mesh["dp"].get_local_rank()'
+    prove("mismatched-batches", job, printed, lambda results: results[0] == results[1], ranks=4)

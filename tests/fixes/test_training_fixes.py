@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from support.jobs import Classifier, Manual, Rows, Scheduled, fit, generator, shuffled, trained
+from support.loops import net, sgd, train, watched
+from support.meshes import fsdp
 from support.ranks import rank, world
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -314,3 +316,20 @@ def test_tensors_in_one_order(prove):
         return int(model.a)
 
     prove("mismatched-config", job, "sort any set or listing", lambda values: values == [ord("a")] * 2)
+
+
+def test_an_optimizer_made_after_sharding(prove):
+    def job(fixed):
+        def script():
+            model = net()
+            early = sgd(model)
+            before = weights_of_shards(fsdp(model))
+            return weights_of_shards(train(model, optimizer=sgd(model) if fixed else early)) != before
+
+        return watched(script)()
+
+    prove("untrained-parameters", job, "after", all)
+
+
+def weights_of_shards(model):
+    return [tensor.to_local().tolist() for tensor in model.parameters()]

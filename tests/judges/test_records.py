@@ -112,8 +112,8 @@ CASES = [
 
 @pytest.mark.parametrize(("rule", "records", "expected"), CASES)
 def test_verdicts(rule, records, expected):
-    judge, received = JUDGES[type(records[0])], [Packed.of("", record).unpack() for record in records]
+    judge, received = JUDGES[type(records[0])], [Packed.of("", "", record).unpack() for record in records]
     outcomes = list(judge.decide(received, SETTINGS))
     found = {outcome.rule: outcome.severity for outcome in outcomes if isinstance(outcome, Finding)}
     assert (found | {name: status for name, status, _ in statuses(judge.evidence_for, outcomes)}).get(rule) == expected
-    assert received == [Packed.of("", record).unpack() for record in records], "the judge changed its records"
+    assert received == [Packed.of("", "", record).unpack() for record in records], "the judge changed its records"

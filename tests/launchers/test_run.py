@@ -62,3 +62,12 @@ def test_a_trainer_script_gets_the_trainers_driver(tmp_path):
     done = run_command([TOOLS / "ddp-guard", "run", "--", sys.executable, job, "ddp", "faulty", 1], tmp_path)
     assert done.returncode == 0 and done.stdout.count("warning[unsynced-metric]") == 1, done.stdout
     assert "no rank was watched" not in done.stdout and done.stdout.count("ddp-guard: 2 ranks") == 1
+
+
+@pytest.mark.parametrize(("layers", "code", "found"), [("0,2", 0, []), ("0", 1, ["unsynced-gradients"])])
+def test_a_plain_fsdp2_loop(tmp_path, layers, code, found):
+    job = JOB.with_name("sharded_job.py")
+    done = run_command([TOOLS / "ddp-guard", "run", "--", *torchrun(), job, layers], tmp_path)
+    report = json.loads((tmp_path / "ddp_guard/report.json").read_text())
+    causes = [f["rule"] for f in report["findings"] if f["severity"] != "info" and not f["caused_by"]]
+    assert (done.returncode, causes, report["checks"]["duplicated-data"]["status"]) == (code, found, "passed")

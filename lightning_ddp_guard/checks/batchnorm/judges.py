@@ -42,7 +42,10 @@ def judge_layers(records: Sequence[LocalLayers], settings: Settings) -> Outcomes
         yield Excused(UnsyncedBatchnorm, "BatchNorm is shuffled across ranks, as in MoCo")
     elif worst := min((record for record in records if record.count), key=lambda r: r.samples, default=None):
         limits, samples = settings.own(BatchNormSettings) or BatchNormSettings(), [record.samples for record in records]
-        fix = f"call {CONVERT}" if worst.on_cpu else f"{settings.words.sync_batchnorm}, or call {CONVERT}"
+        words = settings.words
+        fix = f"{words.sync_batchnorm}, or call {CONVERT}"
+        if worst.on_cpu or words.is_sharded or words.data_group:
+            fix = f"call {CONVERT}"
         if worst.converted:
             fix = f"these layers were made after the conversion, so call {CONVERT} once they exist"
         yield rules.unsynced_batchnorm(worst.names, worst.count, worst.samples, samples, limits, fix)

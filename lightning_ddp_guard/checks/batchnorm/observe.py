@@ -45,6 +45,7 @@ class Conversion(Observer):
 
 class BatchNormInputs(Observer):
     rules = (UnsyncedBatchnorm,)
+    among = "data"
     no_evidence = "no training batch was audited"
 
     def __init__(self, context: Context) -> None:

@@ -14,6 +14,7 @@ from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.status import Wait
 from lightning_ddp_guard.core.text import first_few, plural
 from lightning_ddp_guard.engine.repair import Repair
+from lightning_ddp_guard.taps import process_group
 from lightning_ddp_guard.taps.layers import BatchNorm, is_recomputing
 from lightning_ddp_guard.taps.patches import Call
 
@@ -27,7 +28,11 @@ class BatchNormRepair(Repair):
     """
 
     rules = (UnsyncedBatchnorm, LossyBatchnormConversion)
-    needs_own_data = True
+    among = "data"
+
+    def obstacle(self) -> str:
+        self._group = process_group.group_of(self.team)
+        return "" if self._group else "the job has no process group of its data-parallel ranks alone"
 
     def apply(self) -> None:
         if not self._takes_over():
@@ -84,7 +89,7 @@ class BatchNormRepair(Repair):
     def _run_layer(self, call: Call, layer: BatchNorm, /, *args: object, **kwargs: object) -> object:
         if not (layer.training and id(layer) in self._layers and self._all_ranks_run(layer)):
             return call(layer, *args, **kwargs)
-        with SynchronisedStatistics():
+        with SynchronisedStatistics(self._group):
             return call(layer, *args, **kwargs)
 
     def _all_ranks_run(self, layer: BatchNorm) -> bool:
@@ -121,4 +126,4 @@ class BatchNormRepair(Repair):
 
     def _tell(self, rule: type[Rule], names: list[str], what: str) -> None:
         message = f"BatchNorm layers now {what}; {plural(len(names), 'layer')}: {first_few(names)}."
-        self.announce(rule.repair(names[0], message, fix=f"call {CONVERT}"))
+        self.announce(rule.repair(names[0], message, fix=self.settings.words.in_the_group(f"call {CONVERT}")))

@@ -6,7 +6,9 @@ from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.events import Point
 from lightning_ddp_guard.engine.observer import Observer
+from lightning_ddp_guard.taps import meshes, stack
 from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
+from lightning_ddp_guard.taps.memory import local_shard
 
 STEPS_TO_WAIT = 512  # local SGD goes up to 500 steps without averaging
 
@@ -14,10 +16,11 @@ STEPS_TO_WAIT = 512  # local SGD goes up to 500 steps without averaging
 class AveragingByHand:
     def __init__(self, observer: Observer) -> None:
         self._job, self._taps = observer.job, observer.taps.nested()
-        self.is_awaited = self._job.trainer is None and not self._job.wrappers
+        self.is_awaited = not self._job.has_trainer and self._job.topology.is_unsynced
         self._before_a_step = False
         if self.is_awaited:
-            self._largest = max((t for t in self._job.model.parameters() if t.requires_grad), key=torch.numel)
+            trained = (tensor for tensor in meshes.named_parameters(self._job.model).values() if tensor.requires_grad)
+            self._largest = max(map(local_shard, trained), key=torch.numel)
             observer.listen(events.BackwardStarts, self._note_place, self._taps)
             observer.listen(events.OptimizerSteps, self._note_place, self._taps)
             tap_collectives(self._taps, self._note_collective)
@@ -27,6 +30,8 @@ class AveragingByHand:
 
     def _note_collective(self, call: Collective) -> None:
         if call.given is None or call.operation == "broadcast" or not self._carries_the_model(call.given):
+            return
+        if any(".fsdp." in frame.module for frame in stack.outward()):
             return
         if not self._before_a_step:
             raise Unavailable("ranks differ by design where their weights are averaged by hand")

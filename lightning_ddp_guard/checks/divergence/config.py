@@ -15,7 +15,7 @@ from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Memo, Message
 from lightning_ddp_guard.core.text import looks_secret
 from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Observer
-from lightning_ddp_guard.taps import ddp, source
+from lightning_ddp_guard.taps import ddp, meshes, source
 from lightning_ddp_guard.taps.fingerprint import combine
 
 MAX_HYPERPARAMETERS = 500
@@ -24,6 +24,7 @@ Plain = int | float | str
 
 class Configuration(Observer):
     rules = (MismatchedConfig,)
+    among = "model"
     stages = STAGES_WITH_METRICS
     needs_replicas = True
 
@@ -42,7 +43,9 @@ class Configuration(Observer):
 
     def _tables(self) -> dict[str, Table]:
         job, ignored = self.job, ddp.ignored_names(self.job.model)
-        tensors = (*job.model.named_parameters(), *job.model.named_buffers())
+        tensors = [*meshes.named_parameters(job.model).items(), *job.model.named_buffers()]
+        if job.topology.why_no_weights or job.topology.is_unsynced:  # nothing pairs them; they may be stages
+            tensors = []
         values = dict(islice(_flatten(job.hyperparameters(), ""), MAX_HYPERPARAMETERS))
         versions = {"torch": str(torch.__version__), **job.library_versions(), "torchmetrics": torchmetrics.__version__}
         return {

@@ -40,6 +40,10 @@ class GradientRepair(Repair):
     rules = (UnsyncedGradients,)
     needs_replicas = True
 
+    def obstacle(self) -> str:
+        reason = self.job.topology.why_no_replicas
+        return reason and f"{reason}, and it would average over all ranks"
+
     def apply(self) -> None:
         self._inventory = Inventory(self.job, self.taps)
         self._decided: dict[int, Tensor] = {}

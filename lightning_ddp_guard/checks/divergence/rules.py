@@ -23,6 +23,9 @@ class DivergedWeights(Rule, family=FAMILY):
     The finding names the tensors, the odd ranks by majority, the size of the gap, and the last step known
     equal. Tensors that DDP is told to ignore, and local SGD, are left out.
 
+    On a device mesh each shard is compared with its own replicas, from before the first step on. Between
+    tensor-parallel peers on GPUs it is a warning, since each works out its own gradient and kernels may round apart.
+
     Fix: find the code that writes to the parameter from rank-local data, or on some ranks only. Give it the
     same input everywhere (`lightning_ddp_guard.gather`), or broadcast the result. If no code does, suspect
     the odd rank's hardware.
@@ -39,6 +42,7 @@ class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
     `training_step` whose forward pass goes around the wrapper. After a pass that was synced, the cause may be
     `static_graph`, a communication hook, code that changes gradients, or the link itself. In a plain loop it is
     mostly `no_sync` around the last pass, a call of `.module`, or a model that was never wrapped or prepared.
+    On a mesh it is a layer that no call of `fully_shard` covers, or a mesh that lacks a data-parallel dimension.
 
     Fix: the finding gives the one for what the job was seen to do. Make every trained tensor a parameter that
     requires gradients when `fit` starts; to hold a part still, keep it out of the optimizer or give it a rate of 0.
@@ -46,6 +50,19 @@ class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
     The repair copies rank 0's values of such tensors once, and averages their gradients after each synced
     backward pass, so before clipping; a callback's own optimizer gets them averaged just before its step.
     It leaves alone a plain `loss.backward()`, and tensors that `ignore` names under this rule or `diverged-weights`.
+    It declines unless every rank holds the whole model.
+    """
+
+
+class UntrainedParameters(Rule, family=FAMILY):
+    """The optimizer holds tensors that the model no longer uses.
+
+    An error. `fully_shard`, `parallelize_module`, `to_empty`, `load_state_dict(assign=True)` and a new head all
+    replace parameters, and an optimizer that was made earlier keeps the old ones. It fires when an audited step finds
+    both: tensors in an optimizer that are outside the model and have no gradient, and parameters of the model that have
+    one, are in no optimizer and do not move. A frozen part, a probe and copies in full precision are fine.
+
+    Fix: make the optimizer last, from `model.parameters()` as they are then.
     """
 
 
@@ -109,6 +126,19 @@ def unsynced_gradients(names: list[str], digests: Sequence[str], cause: str, fix
         fix=fix,
         location=location(line),
         explains=(DivergedWeights.id, DivergedOptimizer.id),
+    )
+
+
+def untrained_parameters(names: Sequence[str], count: int, stale: int, sharded: bool) -> Finding:
+    return UntrainedParameters.finding(
+        "error",
+        names[0],
+        f"The optimizer holds {plural(stale, 'tensor')} that the model no longer uses, and not the"
+        f" {plural(count, 'parameter')} that took their place: {first_few(names, count=count)}.",
+        consequence="These get gradients, and never change.",
+        fix=f"make the optimizer after {'the model is sharded' if sharded else 'the last change to the model'},"
+        " from its parameters() as they are then",
+        explains=(UnsyncedGradients.id, DivergedWeights.id),
     )
 
 

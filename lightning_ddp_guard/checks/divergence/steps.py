@@ -2,9 +2,10 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -14,7 +15,7 @@ from lightning_ddp_guard.core.events import BackwardStarts, WatchedBatchStarts
 from lightning_ddp_guard.core.job import Backward, uses_manual_optimization
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import Observer
-from lightning_ddp_guard.taps import ddp, fingerprint, source, stack
+from lightning_ddp_guard.taps import ddp, fingerprint, meshes, source, stack
 
 MAX_STEPS = 16  # of one tensor, between two audits
 
@@ -22,7 +23,8 @@ MAX_STEPS = 16  # of one tensor, between two audits
 class Steps:
     """Those of watched batches; and of those that follow no synced backward pass, the 1st, 2nd, 4th and so on."""
 
-    def __init__(self, observer: Observer, inventory: Inventory) -> None:
+    def __init__(self, observer: Observer, inventory: Inventory, is_compared: Callable[[Tensor], bool]) -> None:
+        self._is_compared, self.trained = is_compared, set[str]()  # the names that have had a gradient
         self._observer, self._job, self._inventory = observer, observer.job, inventory
         self._passes, self._last_was_synced = 0, False
         self._passes_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # as of its latest step
@@ -60,7 +62,9 @@ class Steps:
     def _note(self, optimizer: Optimizer) -> None:
         backward, line = self._backward_before(optimizer), stack.calling_line()
         self._passes_at[optimizer] = self._passes
-        used = {name: t.grad for name, t in self._inventory.stepped_by(optimizer).items() if t.grad is not None}
+        stepped = {name: t for name, t in self._inventory.stepped_by(optimizer).items() if self._is_compared(t)}
+        used = {name: t.grad for name, t in stepped.items() if t.grad is not None and not meshes.is_partial(t.grad)}
+        self.trained.update(used)
         for name, digest in zip(used, fingerprint.digests(list(used.values()))):
             if len(self._noted[name]) < MAX_STEPS:
                 self._noted[name].append((digest, backward, line))

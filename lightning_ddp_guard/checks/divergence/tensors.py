@@ -1,6 +1,6 @@
 """The tensors that ought to be the same on every rank, by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_ddp_guard.checks.divergence.judges.routes import Origin
 from lightning_ddp_guard.core.job import Job
-from lightning_ddp_guard.taps import ddp
+from lightning_ddp_guard.taps import ddp, meshes
 from lightning_ddp_guard.taps.tap import Taps
 
 
@@ -30,17 +30,37 @@ class Inventory:
         known = self._at_wrap.get(id(tensor))
         return "foreign" if known is None else "reducer" if known[1] else "frozen"
 
+    def origins(self, tensors: Iterable[Tensor]) -> list[Origin]:
+        """On a mesh, `fully_shard` is the reducer, and none is needed where no ranks split the data."""
+        topology = self._job.topology
+        if not (topology.is_sharded or (topology.is_unsynced and self._job.has_trainer)):
+            return list(map(self.origin, tensors))
+        managed = meshes.managed_ids(self._job.model)
+        inside: Origin = "part of the mesh" if topology.is_unsynced else "reducer"
+        return [inside if id(tensor) in managed or len(topology.data) == 1 else "unsharded" for tensor in tensors]
+
+    def _parameters(self) -> dict[str, Tensor]:
+        model = self._job.model
+        return meshes.named_parameters(model) if self._job.topology.is_sharded else dict(model.named_parameters())
+
     def ignored(self) -> set[int]:
+        if self._job.topology.is_sharded:
+            return set(meshes.ignored_ids(self._job.model))
         names = ddp.ignored_names(self._job.model)
         return {id(p) for n, p in self._job.model.named_parameters() if n in names} if names else set()
 
     def named(self) -> dict[str, Tensor]:
         """The model's parameters, other tensors of its optimizers, and what callbacks were seen to train."""
-        found: dict[str, Tensor] = dict(self._job.model.named_parameters())
+        return self.in_use(None)
+
+    def in_use(self, trained: Container[str] | None) -> dict[str, Tensor]:
+        """Without those outside the model that were never `trained`, which may be what it has replaced."""
+        found = self._parameters()
         known = set(map(id, found.values()))
         if strays := list(_places(self._job.optimizers, but=known)):
             names = {id(tensor): name for name, tensor in (*self._attributes(), *self._of_helpers())}
-            found |= {names.get(id(tensor), place): tensor for place, tensor in strays}
+            named = {names.get(id(tensor), place): tensor for place, tensor in strays}
+            found |= {name: tensor for name, tensor in named.items() if trained is None or name in trained}
         ignored = self.ignored()
         return {name: tensor for name, tensor in (found | self._stepped).items() if id(tensor) not in ignored}
 

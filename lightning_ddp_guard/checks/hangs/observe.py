@@ -15,6 +15,7 @@ class EpochLengths(Observer):
     """A rank whose epoch ends unforeseen waits in a round, before its collectives can pair with the wrong ones."""
 
     rules = (UnevenBatches,)
+    among = "loop"
     no_evidence = "no epoch ended"
     concerns = "training loaders"
     status_judges = (judge_running_out,)

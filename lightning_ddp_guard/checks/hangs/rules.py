@@ -79,7 +79,8 @@ class CollectiveMismatch(Rule, family=FAMILY):
     An error after `hang_timeout` without progress on any rank. It is a proven deadlock, so the report is
     written and every rank is ended with exit code 1, unless `fail_on="never"`. The proof is what each rank
     has enqueued, so it holds on NCCL too, where a host runs on and blocks somewhere else. The finding gives each
-    rank's collective with the line that issued it, and where that rank stands now.
+    rank's collective with the line that issued it, and where that rank stands now. On a mesh, ranks may also wait
+    for each other in a circle, each in another group.
 
     The usual cause is a collective on some ranks only: `self.all_gather`, `self.log(sync_dist=True)`,
     a torchmetrics `compute()`, `trainer.save_checkpoint` or `trainer.log_dir` under `if rank == 0`. The finding
@@ -96,7 +97,7 @@ class StalledRank(Rule, family=FAMILY):
     or evaluation on rank 0 is legal; with `on_hang="abort"` it is an error and the job is ended. A rank whose
     process has died is an error at once; survivors that then stand still for `hang_timeout`, as they do on NCCL,
     are ended, unless `fail_on="never"`. Nothing fires when all ranks are slow together, or while one is stopped in
-    a debugger.
+    a debugger. On a mesh, waits are followed from group to group, to the rank that waits for no one.
 
     Fix: look at the line that the finding names. If the wait is meant, raise `hang_timeout`, or use
     `ignore=["stalled-rank:rank 0"]`. For a dead rank, look in the system log for the out-of-memory killer.
@@ -210,6 +211,19 @@ def collective_mismatch(
         ranks=evidence,
         consequence="No rank can go on, and the process group's timeout would blame an innocent one.",
         fix=fix,
+        location=location(line),
+    )
+
+
+def waiting_in_a_circle(circle: Sequence[int], timeout: float, evidence: dict[str, str], line: Line | None) -> Finding:
+    chain = ", which waits for ".join(f"rank {rank}" for rank in (*circle[1:], circle[0]))
+    return CollectiveMismatch.finding(
+        "error",
+        "process groups",
+        f"Deadlock across process groups, for {timeout:g} s: rank {circle[0]} waits for {chain}.",
+        ranks=evidence,
+        consequence="No rank can go on, and the process group's timeout would blame an innocent one.",
+        fix="make the same collective calls on every rank of a group, and use the groups in one order on all ranks",
         location=location(line),
     )
 

@@ -23,6 +23,7 @@ class RunningOut(Observer):
     """A rank whose loader ran out alone waits in a round, before its next collective can pair with DDP's."""
 
     rules = (UnevenBatches, RankLocalStop)
+    among = "loop"
     no_evidence = "no epoch ended"
     status_judges = (judge_leaving,)
 
@@ -56,7 +57,8 @@ class RunningOut(Observer):
             self._forget(message)
 
     def _collective_comes(self, call: Collective) -> None:
-        if call.operation != POINT_TO_POINT and call.group.size() == self.world_size:
+        could_pair = call.group.size() == self.world_size or self.job.topology.is_sharded
+        if call.operation != POINT_TO_POINT and could_pair:
             self._until_it_goes_on.remove()
             self._wait()
             self._forget(call)

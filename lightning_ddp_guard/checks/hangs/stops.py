@@ -16,6 +16,7 @@ from lightning_ddp_guard.taps import source, stack
 
 class Stops(Observer):
     rules = (RankLocalStop,)
+    among = "loop"
     no_evidence = "training did not end"
     status_judges = (judge_lone_stop,)
 

@@ -19,6 +19,7 @@ class MissingGradients(Observer):
     """A rank that lacks some waits in a round. That completes if all ranks do; else the statuses tell."""
 
     rules = (UnusedParameters,)
+    among = "model"
     no_evidence = "no backward pass went through DDP"
     needs_replicas = True
     status_judges = (judge_lone_unused,)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_ddp_guard.checks.loss.judges import (
     DISCONNECTED,
@@ -27,6 +27,7 @@ class LossConnection(Observer):
     """A rank whose loss is cut off waits in a round. That completes if all have such a loss; else the statuses tell."""
 
     rules = (DisconnectedLoss,)
+    among = "model"
     no_evidence = "no backward pass was audited"
     needs_replicas = True
     status_judges = (judge_lone_disconnection,)
@@ -54,8 +55,13 @@ class LossConnection(Observer):
             return id(loss) in self._parameters
         nodes = list(autograd.nodes(loss.grad_fn, NODES_TO_LOOK_AT))
         return len(nodes) == NODES_TO_LOOK_AT or any(
-            id(getattr(node, "variable", None)) in self._parameters or autograd.is_opaque(node) for node in nodes
+            self._is_a_weight(getattr(node, "variable", None)) or autograd.is_opaque(node) for node in nodes
         )
+
+    def _is_a_weight(self, leaf: object) -> bool:
+        """A sharded model computes with gathered copies, which it no longer holds after the pass."""
+        gathered = isinstance(leaf, nn.Parameter) and bool(self.job.topology.why_no_replicas)
+        return gathered or id(leaf) in self._parameters
 
     def observe(self, point: Point) -> Iterator[SameConnection]:
         if point is Point.BATCH and self._connected:
@@ -68,6 +74,7 @@ class LossConnection(Observer):
 
 class BackwardPasses(Observer):
     rules = (UnevenAccumulation,)
+    among = "data"
     no_evidence = "no optimizer step was audited"
     concerns = "step"
 

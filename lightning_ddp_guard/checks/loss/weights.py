@@ -34,6 +34,7 @@ class Scale(NamedTuple):
 
 class LossWeights(Observer):
     rules = (UnevenLossWeight,)
+    among = "data"
     no_evidence = "no mean or sum was found at the top of the loss"
 
     def __init__(self, context: Context) -> None:

@@ -32,7 +32,7 @@ class UnpaddedEvaluation(Observer):
     rules = (PaddedEvaluation,)
     no_evidence = "no whole evaluation of a map-style dataset ran"
     stages = STAGES_WITH_METRICS
-    needs_own_data = True
+    among = "data"
     concerns = "evaluation loaders"
 
     def __init__(self, context: Context) -> None:

@@ -44,7 +44,7 @@ class ExactEvaluation(Repair):
 
     rules = (PaddedEvaluation,)
     stages = STAGES_WITH_METRICS
-    needs_own_data = True
+    among = "data"
 
     def apply(self) -> None:
         self._plan = PaddedSets((), uneven=False)

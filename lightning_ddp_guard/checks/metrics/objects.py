@@ -29,7 +29,7 @@ class GatheredObjects(Observer):
     rules = (UngatheredObjects,)
     no_evidence = "self.all_gather was not called"
     stages = ALL_STAGES
-    needs_own_data = True
+    among = "data"
     concerns = "loop"
 
     def __init__(self, context: Context) -> None:

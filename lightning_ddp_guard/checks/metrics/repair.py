@@ -18,6 +18,7 @@ from lightning_ddp_guard.engine.repair import Repair
 
 class MetricRepair(Repair):
     rules = (UnsyncedMetric, UnsyncedMonitor, BiasedMetricMean, PaddedEvaluation)
+    among = "data"
     stages = STAGES_WITH_METRICS
 
     def obstacle(self) -> str:

@@ -7,6 +7,7 @@ from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.line import Line, location
 from lightning_ddp_guard.core.rule import Rule
 from lightning_ddp_guard.core.text import plural, words_of
+from lightning_ddp_guard.core.wording import Wording
 
 FAMILY = "MetricSyncGuard"
 NOTICEABLE_SKEW = 0.001
@@ -102,9 +103,10 @@ class DoubleSyncedMetric(Rule, family=FAMILY, needs_trainer=True, folds=True):
     A warning when a key is logged with `sync_dist=True` and `reduce_fx="sum"`, and the code makes its value of
     nothing but the result of a collective: a torchmetrics `compute()`, a gather or an all-reduce that was seen to
     run. It is then N times too large. Local counts that happen to be equal are fine, and so is a mean of equal values.
-    The value is followed through the assignments and helper methods of the class that logs it.
+    The value is followed through the assignments and helper methods of the class that logs it. Also when the sum
+    runs over tensor-parallel peers, which hold the same value.
 
-    Fix: drop `sync_dist=True` for that key.
+    Fix: drop `sync_dist=True` for that key, or give it the data-parallel group as `sync_dist_group`.
     """
 
 
@@ -258,6 +260,17 @@ def double_synced(name: str, world: int, made_at: Line, logged_at: Line | None) 
         consequence=f"It is logged {world} times too large.",
         fix="drop sync_dist=True from this self.log call",
         location=location(logged_at),
+    )
+
+
+def summed_over_peers(name: str, peers: int, words: Wording) -> Finding:
+    group = f"pass sync_dist_group={words.data_group}{'.get_group()' * words.data_group.endswith(']')} to"
+    return DoubleSyncedMetric.finding(
+        "warning",
+        name,
+        "Tensor-parallel peers have the same samples and the same value, and sync_dist adds up theirs too.",
+        consequence=f"It is logged {peers} times too large.",
+        fix=f"{group if words.data_group else 'drop sync_dist=True from'} this self.log call",
     )
 
 

@@ -7,6 +7,7 @@ from lightning_ddp_guard.checks.metrics.judges.gathering import GlobalSum, Summe
 from lightning_ddp_guard.checks.metrics.rules import DoubleSyncedMetric
 from lightning_ddp_guard.checks.metrics.sums import EpochValues
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import STAGES_WITH_METRICS, Context, Observer
 
@@ -37,4 +38,10 @@ class SummedValues(Observer):
             if made_at := self._made_at[item.key]:
                 found[item.name] = GlobalSum(made_at, line, self._values.own_total(item))
         if summed:
-            yield SummedKeys(found)
+            peers = len(self.job.topology.batch)
+            plain = (item for item in summed[:MAX_KEYS] if peers > 1 and not item.own_group)
+            totals = {item.name: total for item in plain if (total := self._values.own_total(item))}
+            yield SummedKeys(found, totals, peers)
+
+    def locate(self, finding: Finding) -> Line | None:
+        return self._values.logs.line_of(finding.subject)

@@ -23,6 +23,7 @@ class SyncedValues(Observer):
     """The sanity check's values are left out: they reach no logger and no monitor."""
 
     rules = (UnsyncedMetric, UnsyncedMonitor, BiasedMetricMean)
+    among = "data"
     no_evidence = "no such value was logged or monitored"
     stages = STAGES_WITH_METRICS
 

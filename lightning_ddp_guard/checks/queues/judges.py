@@ -8,7 +8,7 @@ from lightning_ddp_guard.checks.queues import rules
 from lightning_ddp_guard.checks.queues.rules import RankLocalState, UngatheredQueue
 from lightning_ddp_guard.checks.queues.settings import QueueSettings
 from lightning_ddp_guard.core import ranks
-from lightning_ddp_guard.core.judge import Outcomes, Settings, Undecided, judges
+from lightning_ddp_guard.core.judge import LookAgain, Outcomes, Settings, Undecided, judges
 from lightning_ddp_guard.core.record import Frozen, Memo, Message, Question, Record
 from lightning_ddp_guard.core.text import words_of
 
@@ -79,7 +79,7 @@ def judge_state(records: Sequence[HeldState], settings: Settings) -> Outcomes:
         yield from _judge_step(apart, records, settings)
     elif names := list(apart)[: 4 * MAX_SUSPECTS]:
         yield DifferedAtTheStart({name: _numbered(apart[name]) for name in names})
-        yield WatchThese(names[:MAX_SUSPECTS])
+        yield from (WatchThese(names[:MAX_SUSPECTS]), LookAgain())
 
 
 def _apart(records: Sequence[HeldState]) -> dict[str, list[Version | None]]:
@@ -107,6 +107,8 @@ def _judge_step(
     suspects = [name for name in dict.fromkeys([*names["unknown"], *first.suspects]) if name not in settled]
     if settled or suspects[:MAX_SUSPECTS] != list(first.suspects):
         yield WatchThese(suspects[:MAX_SUSPECTS], settled)
+    if set(suspects[:MAX_SUSPECTS]) - set(first.suspects):
+        yield LookAgain()
 
 
 def _findings(names: Mapping[Kind, list[str]], records: Sequence[HeldState], settings: Settings) -> Outcomes:

@@ -25,6 +25,7 @@ _has_run: WeakSet[nn.Module] = WeakSet()  # models whose attributes may hold an 
 
 class HeldTensors(Observer):
     rules = (UngatheredQueue, RankLocalState)
+    among = "data"
     no_evidence = "no training batch was audited"
     stages = ALL_STAGES
     needs_replicas = True
@@ -134,7 +135,5 @@ class HeldTensors(Observer):
         elif isinstance(message, DifferedAtTheStart):
             self._start = message
         elif isinstance(message, WatchThese):
-            if set(message.suspects) - set(self._suspects):
-                self.audit_next_batch()
             self._suspects = message.suspects
             self._settled.update(message.settled)

@@ -46,6 +46,8 @@ def _is_readable(held: Held) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     if not plain or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
+    if not tensor.untyped_storage().nbytes() and tensor.numel():  # a view of weights that FSDP1 has freed
+        return False
     return (held.is_buffer or tensor.nbytes <= MAX_ATTRIBUTE_BYTES) and not memory.is_large_mapping(tensor)
 
 

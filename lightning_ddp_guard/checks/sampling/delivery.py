@@ -34,7 +34,7 @@ class Delivery(Observer):
 
     rules = (RepeatedEpochOrder, DuplicatedData, OverlappingShards, DroppedSamples, SharedRandomness, ResumeReplaysData)
     no_evidence = "too few epochs or batches were delivered, or their samples cannot be read"
-    needs_own_data = True
+    among = "data"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

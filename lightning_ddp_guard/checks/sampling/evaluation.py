@@ -28,7 +28,7 @@ class EvaluationData(Observer):
     rules = (DuplicatedData, DroppedSamples, SharedRandomness)
     no_evidence = "too few epochs or batches were delivered, or their samples cannot be read"
     stages = ALL_STAGES
-    needs_own_data = True
+    among = "data"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from lightning_ddp_guard.checks.sampling.rules import (
     DroppedSamples,
     DuplicatedData,
+    MismatchedBatches,
     MismatchedDataset,
     OverlappingShards,
     OverriddenSampler,
@@ -102,13 +103,40 @@ def mismatched_dataset(loader: str, sizes: Sequence[int], uneven: bool, evened: 
     )
 
 
+def _different_inputs(subject: str, message: str, kinds: Sequence[object], fix: str, line: Line | None) -> Finding:
+    numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds), 1)}
+    return MismatchedBatches.finding(
+        "error",
+        subject,
+        message,
+        ranks=ranks.evidence([f"input {numbers[kind]}" for kind in kinds]),
+        consequence="Their parts of each layer are added up as if they came from one sample: the model learns noise.",
+        fix=fix,
+        location=location(line),
+        explains=("unsynced-gradients", "diverged-weights", "diverged-optimizer", "collective-mismatch"),
+    )
+
+
+def mismatched_batches(digests: Sequence[str], words: Wording) -> Finding:
+    fix = "give every rank the same data, with no DistributedSampler, and one seed for its order and augmentation"
+    if words.data_group:
+        fix = f"{words.shard_loader}, with one seed on all ranks; seed any augmentation with seed + rank"
+    return _different_inputs("train loader 0", "Tensor-parallel peers are given different batches.", digests, fix, None)
+
+
+def mismatched_inputs(kinds: Sequence[int], line: Line | None, words: Wording) -> Finding:
+    message = f"Tensor-parallel peers load the same batch, and {words.step} makes different inputs of it."
+    fix = f"draw the same random numbers on peers: call torch.manual_seed(seed{' + rank' * bool(words.data_group)})"
+    return _different_inputs(words.step, message, kinds, fix, line)
+
+
 def how_to_shard(shape: Shape, words: Wording) -> str:
     if shape.iterable_dataset:
         return (
-            "shard the stream by rank, as with itertools.islice(items, rank, None, world_size), or with"
-            " datasets.distributed.split_dataset_by_node for Hugging Face"
+            f"shard the stream by {words.data_rank or 'rank'}, as with itertools.islice(items, rank, None, world_size),"
+            " or with datasets.distributed.split_dataset_by_node for Hugging Face"
         )
-    if shape.own_shard:
+    if shape.own_shard and not words.data_group:
         return "give the DistributedSampler this process's global rank, and the world size as num_replicas"
     return words.shard_loader
 
@@ -226,16 +254,14 @@ def overridden_sampler(loader: str, change: str, sampler: str, detail: str) -> F
 
 
 def split_leak(severity: Severity, loader: str, owner: int, hits: Sequence[int], sampled: int) -> Finding:
-    same = severity == "info"
+    same, who = severity == "info", ranks.named([owner])
     return SplitLeak.finding(
         severity,
         loader,
         "The training set holds validation samples, in the same way on every rank."
         if same
-        else f"The ranks split the data differently, so rank {owner} validates on samples that others train on.",
-        ranks=ranks.evidence(
-            [f"trains on {count} of {sampled:,} sampled from rank {owner}'s validation" for count in hits]
-        ),
+        else f"The ranks split the data differently, so {who} validates on samples that others train on.",
+        ranks=ranks.evidence([f"trains on {count} of {sampled:,} sampled from {who}'s validation" for count in hits]),
         consequence="Validation scores are too good.",
         fix="take the validation items out of the training set"
         if same

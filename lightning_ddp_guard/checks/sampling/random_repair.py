@@ -27,7 +27,7 @@ from lightning_ddp_guard.taps.randomness import OtherStream
 
 class RandomStreamRepair(Repair):
     rules = (OverlappingShards, SharedRandomness)
-    needs_own_data = True
+    among = "data"
 
     def apply(self) -> None:
         self._shared: OtherStream | None = None

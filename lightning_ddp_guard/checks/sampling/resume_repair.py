@@ -27,7 +27,7 @@ class ResumeRepair(Repair):
     """It acts only where every loader is known to begin the epoch again, in the order that it had."""
 
     rules = (ResumeReplaysData,)
-    needs_own_data = True
+    among = "data"
 
     def apply(self) -> None:
         self._skipping = 0  # batches, until the first one is fetched

@@ -86,6 +86,20 @@ class MismatchedDataset(Rule, family=FAMILY, formerly=("overlapping-shards",)):
     """
 
 
+class MismatchedBatches(Rule, family=FAMILY):
+    """Tensor-parallel peers get different inputs.
+
+    An error. Each peer holds a part of a layer, and their partial results are added up, so the sum means nothing
+    unless all were given the same input. torch takes that for granted. It happens with a sampler that deals to every
+    rank, and with augmentation or masking from generators that differ between peers.
+
+    What is compared is the first tensor of an audited step that a layer takes to be replicated, so a step that
+    broadcasts its batch, or declares it sharded, is fine. In a compiled model the batches themselves are compared.
+
+    Fix: shard the data, and seed what is random, by the rank along the data-parallel dimension alone.
+    """
+
+
 class DroppedSamples(Rule, family=FAMILY):
     """Samples reach no rank: they are sharded twice, or an evaluation drops them.
 

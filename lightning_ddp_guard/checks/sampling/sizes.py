@@ -22,7 +22,7 @@ class DatasetSizes(Observer):
     rules = (MismatchedDataset,)
     no_evidence = "no loader has a DistributedSampler"
     stages = ALL_STAGES
-    needs_own_data = True
+    among = "data"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

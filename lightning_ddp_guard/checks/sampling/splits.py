@@ -24,6 +24,7 @@ MAX_SOUGHT = 2048
 
 class SameSplit(Observer):
     rules = (SplitLeak,)
+    among = "data"
     no_evidence = "there is no validation set whose items can be told apart"
 
     def __init__(self, context: Context) -> None:

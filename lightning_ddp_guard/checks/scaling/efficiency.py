@@ -24,8 +24,9 @@ MAX_HELD_BYTES = 16 << 20  # of gradients that DDP would free, having copied the
 
 class GradientNoise(Observer):
     rules = (ScalingEfficiency,)
+    among = "data"
     no_evidence = "too few samples: no step was measured"
-    needs_replicas = True
+    needs_replicas = reads_weights = True
     concerns = "optimizers"
 
     def __init__(self, context: Context) -> None:
@@ -49,6 +50,8 @@ class GradientNoise(Observer):
 
     def _model_wrapped(self, _: events.ModelWrapped) -> None:
         job, ignored = self.job, ddp.ignored_names(self.job.model)
+        if job.topology.is_sharded:
+            raise Unavailable("a rank's own gradient is never whole where the model is sharded")
         if len(job.optimizers) != 1:
             raise Unavailable("it needs exactly one optimizer")
         if job.uses_local_sgd or ddp.has_comm_hook(job.ddp):

@@ -29,7 +29,7 @@ class Launch(Observer):
             # One device is the way to evaluate exactly, also inside a launched job.
             alone = self.job.stage == "fit" and self.world_size == 1 and not process_group.is_initialized()
             copies = _launched_copies() if alone else (0, "")
-            yield Processes(self.job.topology.data_shards, trainer.devices, trainer.nodes, *copies)
+            yield Processes(trainer.data_shards, trainer.devices, trainer.nodes, *copies)
 
 
 def _launched_copies() -> tuple[int, str]:

@@ -23,6 +23,7 @@ BATCHES_TO_LEARN_THE_PACE = 4  # at which manual optimization steps its schedule
 
 class RunLengths(Observer):
     rules = (ScheduleLengthMismatch, ShortAccumulationWindow)
+    among = "data"
     no_evidence = "the run's length is not known"
 
     def __init__(self, context: Context) -> None:

@@ -39,6 +39,7 @@ class PeakSoFar(Event):
 
 class LearningRates(Observer):
     rules = (UnscaledLr,)
+    among = "data"
     no_evidence = "the batch size or the peak rate could not be told"
     runs_alone = True
     concerns = "optimizers"

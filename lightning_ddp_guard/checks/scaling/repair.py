@@ -13,6 +13,7 @@ from lightning_ddp_guard.taps import schedulers
 
 class RateRepair(Repair):
     rules = (UnscaledLr,)
+    among = "data"
     runs_alone = True
     _measured: Rates | None = None
 

@@ -21,7 +21,8 @@ class Batches:
         self._job, self._loop, self._bus, self._epochs = job, stage.loop, stage.bus, epochs
         self.joined = False  # inside `Join`, where ranks run different numbers of batches: they all count as one
         self._open = self.is_complete = self._stepped = False
-        self._through_ddp = bool(job.wrapped)  # the latest batch made a forward pass of a wrapper
+        # The latest batch made a forward pass of a wrapper, or of a sharded model. Some stages begin inside a step.
+        self._through_ddp = bool(job.wrapped) and not job.topology.why_no_replicas
         self.will_sync = False
         self._missed_a_backward = False
         self._backwards = 0
@@ -61,7 +62,7 @@ class Batches:
         self.will_sync |= syncs  # DDP decides that here, and not in the backward pass
 
     def run_backward(self, loss: Tensor | None, backward: Run) -> None:
-        synced, self.will_sync = self.will_sync, False
+        synced, self.will_sync = self.will_sync or self._job.syncs_gradients, False
         is_over = not self._open or (self._stepped and not self.joined)
         if synced and is_over:
             self.begin(None)

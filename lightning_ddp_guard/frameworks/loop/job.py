@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
@@ -21,8 +21,11 @@ from lightning_ddp_guard.frameworks.loop import models
 from lightning_ddp_guard.frameworks.loop.models import Wrapped
 from lightning_ddp_guard.frameworks.loop.optimizers import Optimizers, holds_any, tensors_of
 from lightning_ddp_guard.frameworks.loop.passes import Passes
-from lightning_ddp_guard.taps import loaders, stack
+from lightning_ddp_guard.taps import loaders, meshes, stack
 from lightning_ddp_guard.taps.census import Census
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 _FRAMEWORKS = ("lightning", "lightning_fabric", "accelerate", "transformers")
 
@@ -32,6 +35,7 @@ class LoopJob:
     phase: Phase = "training"
     resumed: SavedState | None = None
     trainer = None
+    has_trainer = False
     automatic_optimization = False  # a batch may make any number of backward passes and steps
     is_last_batch = False  # that is known only afterwards
     uses_local_sgd = False  # the driver ends the checks that it would mislead, whenever it sets in
@@ -49,12 +53,14 @@ class LoopJob:
         self.schedulers: Sequence[Scheduled] = ()
         self.helpers: Sequence[object] = ()
         self.lines: dict[Part, Line | None] = {"loop": stack.calling_line()}  # which wraps the model, if any does
-        self._models: list[nn.Module] = []
+        self.models: list[nn.Module] = []
+        self._shard_groups: Sequence[FSDPParamGroup] = ()
 
     def add_models(self, *added: nn.Module) -> None:
-        self._models += [model for model in added if not any(model is known for known in self._models)]
-        self.model = models.as_one(self._models)
-        self.parameter_ids = set(map(id, self.model.parameters()))
+        self.models += [model for model in added if not any(model is known for known in self.models)]
+        self.model = models.as_one(self.models)
+        self.parameter_ids = set(map(id, meshes.named_parameters(self.model).values()))
+        self._shard_groups = meshes.shard_groups(self.model)
         self.device = next((tensor.device for tensor in self.model.parameters()), self.device)
 
     def add_wrapper(self, wrapped: Wrapped) -> None:
@@ -70,8 +76,8 @@ class LoopJob:
 
     def let_go(self) -> None:
         """Of all that takes up a device's memory."""
-        self.model, self._models, self.stepping = nn.Module(), [], Optimizers(self.census)
-        self.schedulers = self.helpers = ()
+        self.model, self.models, self.stepping = nn.Module(), [], Optimizers(self.census)
+        self.schedulers = self.helpers = self._shard_groups = ()
         self.parameter_ids = set()
 
     @property
@@ -82,14 +88,19 @@ class LoopJob:
     def wrappers(self) -> Sequence[DistributedDataParallel]:
         return [wrapper for wrapped in self.wrapped if (wrapper := wrapped.wrapper()) is not None]
 
+    @property
+    def syncs_gradients(self) -> bool:
+        """DDP decides that in the forward pass, where the driver asks it."""
+        return meshes.reduces_gradients(self._shard_groups)
+
     def wrapped_of(self, optimizer: Optimizer) -> Sequence[Wrapped]:
         if len(self.wrapped) == 1 and self.stepping.leads(optimizer):
             return self.wrapped
         return [wrapped for wrapped in self.wrapped if holds_any(optimizer, wrapped.parameter_ids)]
 
-    def backward_before(self, optimizer: Optimizer) -> Backward:
+    def backward_before(self, optimizer: Optimizer) -> Backward | None:
         if not self.wrapped:
-            return "unwrapped"
+            return None if self.topology.is_sharded else "unwrapped"
         unsynced = (one.latest_pass for one in self.wrapped_of(optimizer) if one.latest_pass != "synced")
         return next(unsynced, "synced")
 

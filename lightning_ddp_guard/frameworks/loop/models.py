@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.core.job import Backward
-from lightning_ddp_guard.taps import ddp
+from lightning_ddp_guard.taps import ddp, meshes
 from lightning_ddp_guard.taps.census import Census
 
 
@@ -63,6 +63,13 @@ def owners_of(tensors: Collection[Tensor], census: Census) -> list[nn.Module]:
             owners[min(map(places.__getitem__, own - covered))] = module
             covered |= own
     return [owners[place] for place in sorted(owners)]
+
+
+def trained_by(tensors: Collection[Tensor], census: Census) -> list[nn.Module]:
+    """An optimizer's owners, and every sharded model that can be trained: sharding may have replaced its tensors."""
+    trainable = (m for m in outermost_modules(census) if any(tensor.requires_grad for tensor in m.parameters()))
+    found = {id(model): model for model in (*owners_of(tensors, census), *filter(meshes.is_sharded, trainable))}
+    return [model._modules.get("_forward_module") or model for model in found.values()]
 
 
 class unwrapped:

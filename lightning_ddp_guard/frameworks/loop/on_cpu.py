@@ -4,11 +4,18 @@ import functools
 import os
 from collections.abc import Callable
 from types import ModuleType
+from typing import Protocol
 
 from wrapt import register_post_import_hook
 
-Declare = Callable[[object, object], None]  # the devices and nodes that the script asks for
 STEPS_BETWEEN_EVALUATIONS = 4
+
+
+class World(Protocol):
+    """Hears of the devices and nodes that the script asks for."""
+
+    def declare(self, devices: object, nodes: object) -> None: ...
+    def fit_strategy(self, asked: object, devices: object, nodes: object) -> object | None: ...
 
 
 def _change_keywords(owner: type, change: Callable[[dict[str, object]], None]) -> None:
@@ -22,15 +29,16 @@ def _change_keywords(owner: type, change: Callable[[dict[str, object]], None]) -
     owner.__init__ = changed  # type: ignore[misc]
 
 
-def _fabric(module: ModuleType, ranks: int, accelerator: str, declare: Declare) -> None:
+def _fabric(module: ModuleType, ranks: int, accelerator: str, world: World) -> None:
     package = module.__name__.rpartition(".")[0]
 
     def change(given: dict[str, object]) -> None:
-        declare(given.get("devices"), given.get("num_nodes", 1))
-        asked = given.get("strategy")
+        asked, size = given.get("strategy"), (given.get("devices"), given.get("num_nodes", 1))
+        world.declare(*size)
         options = dict(getattr(asked, "_ddp_kwargs", {}))
         options |= {"find_unused_parameters": True} if str(asked).endswith("unused_parameters_true") else {}
-        strategy = __import__(f"{package}.strategies", fromlist=["DDPStrategy"]).DDPStrategy(**options)
+        ddp = __import__(f"{package}.strategies", fromlist=["DDPStrategy"]).DDPStrategy
+        strategy = world.fit_strategy(asked, *size) or ddp(**options)
         given.update(accelerator=accelerator, devices=ranks, num_nodes=1, strategy=strategy, plugins=None)
         given["precision"] = given.get("precision") if str(given.get("precision")).startswith("64") else "32-true"
 
@@ -64,10 +72,10 @@ def _transformers(module: ModuleType, accelerator: str) -> None:
     module.TrainingArguments.__post_init__ = changed
 
 
-def when_imported(ranks: int, accelerator: str, declare: Declare) -> None:
+def when_imported(ranks: int, accelerator: str, world: World) -> None:
     if accelerator == "cpu":
         os.environ["ACCELERATE_USE_CPU"] = "true"
     for name in ("lightning.fabric.fabric", "lightning_fabric.fabric"):
-        register_post_import_hook(lambda module: _fabric(module, ranks, accelerator, declare), name)
+        register_post_import_hook(lambda module: _fabric(module, ranks, accelerator, world), name)
     register_post_import_hook(lambda module: _accelerate(module, accelerator), "accelerate.accelerator")
     register_post_import_hook(lambda module: _transformers(module, accelerator), "transformers.training_args")

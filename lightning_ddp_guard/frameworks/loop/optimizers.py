@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_ddp_guard.core.job import Scheduled
+from lightning_ddp_guard.taps import meshes
 from lightning_ddp_guard.taps.census import Census
 
 MAX_BATCHES_APART = 16  # a GAN's generator steps once in several
@@ -98,7 +99,7 @@ def holds_any(optimizer: Optimizer, parameters: Container[int]) -> bool:
 
 def _is_a_table(tensor: Tensor) -> bool:
     """Whether a step touches few of its rows, as with a latent or a pose for each of this rank's samples."""
-    if (gradient := tensor.grad) is None or gradient.dim() < 2:
+    if (gradient := tensor.grad) is None or gradient.dim() < 2 or meshes.is_distributed(gradient):
         return False
     return gradient.is_sparse or 4 * int(gradient.flatten(1).any(1).sum()) <= len(gradient)
 

@@ -68,8 +68,7 @@ class Session:
     def iterates(self, loader: Loader, make_iterator: Run) -> None:
         if callers.loads_for_all_ranks():
             return
-        if training := self._starts.training:
-            training.iterates(loader)
+        self._starts.iterates(loader)
         self._starts.passes.begin(loader, make_iterator())
 
     def fetches(self, iterator: object, fetch: Run) -> None:
@@ -147,7 +146,7 @@ class Session:
     def _crash(self, error: Exception) -> None:
         if isinstance(error, DDPGuardError):
             self.close()
-            raise error.with_traceback(None)  # the guard's frames say nothing of the fault
+            raise error.with_traceback(None) from None  # the guard's frames say nothing of the fault
         _, reason = failure_from(error, 0)
         if driver := self._stages.current:
             driver.stage.taps.account.on_error(error)

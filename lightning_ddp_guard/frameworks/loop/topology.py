@@ -2,21 +2,19 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ddp_guard.core.topology import Topology
+from lightning_ddp_guard.frameworks import layout
 from lightning_ddp_guard.frameworks.loop.job import LoopJob
-from lightning_ddp_guard.taps import census, process_group
+from lightning_ddp_guard.taps import census, meshes, process_group
 
-SUBGROUP = "ranks are not full replicas when DDP runs on a group of its own"
-_SHARDING = ("fsdp", "deepspeed")
-
-
-def of_replicas() -> Topology:
-    return Topology(dist.get_rank(), dist.get_world_size(), dist.get_world_size())
+NO_COPIES = "DDP wraps no model, and the ranks do not seem to be copies of one"
 
 
 def names_a_subgroup(arguments: Iterable[object]) -> bool:
@@ -25,16 +23,22 @@ def names_a_subgroup(arguments: Iterable[object]) -> bool:
     return any(group.size() < dist.get_world_size() for group in groups)
 
 
-def without_ddp(models: Sequence[nn.Module], trained: Sequence[Tensor], splits_the_model: bool) -> Topology:
+def of_subgroups(wrappers: Sequence[DistributedDataParallel]) -> Topology:
+    first, *others = (layout.of_ddp(wrapper.process_group) for wrapper in wrappers)
+    return first if all(other == first for other in others) else layout.unknown("DDP runs on several groups")
+
+
+def without_ddp(model: nn.Module, trained: Sequence[Tensor], data_shards: int, splits_layers: bool) -> Topology:
     """Ranks count as replicas that nothing keeps in step, unless something shows that they are meant to differ."""
-    rank, size = dist.get_rank(), dist.get_world_size()
-    kinds = {cls for model in models for module in model.modules() for cls in type(module).__mro__}
-    sharded = any(word in cls.__module__ for cls in kinds for word in _SHARDING)
-    owned = {id(tensor) for model in models for tensor in model.parameters()}
+    if meshes.is_sharded(model):
+        return layout.of_meshes(model, data_shards)
+    if library := layout.flattener_of(model):
+        return layout.of_flat_shards(library, data_shards if process_group.has_subgroups() else dist.get_world_size())
+    owned = set(map(id, model.parameters()))
     plain = all(type(tensor) is nn.Parameter for tensor in trained) and any(id(t) in owned for t in trained)
-    if process_group.has_subgroups() or (not sharded and (splits_the_model or not plain)):
-        return Topology(rank, size, 1, "ranks do not seem to be full replicas, and DDP wraps no model")
-    return Topology(rank, size, size, "ranks hold shards of the model" if sharded else "")
+    if process_group.has_subgroups() or splits_layers or not plain:
+        return layout.unknown(NO_COPIES)
+    return replace(layout.of_ddp(None), is_unsynced=True)
 
 
 def why_replicas_drift(job: LoopJob) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -18,7 +18,8 @@ from lightning_ddp_guard.frameworks.loop.epochs import LEFT_EARLY, Epochs
 from lightning_ddp_guard.frameworks.loop.models import Wrapped
 from lightning_ddp_guard.frameworks.loop.optimizers import holds_any
 from lightning_ddp_guard.frameworks.loop.passes import Pass
-from lightning_ddp_guard.taps import stack
+from lightning_ddp_guard.taps import compiler, stack
+from lightning_ddp_guard.taps.layers import is_recomputing
 from lightning_ddp_guard.taps.loaders import Loader
 from lightning_ddp_guard.taps.training import Run
 
@@ -30,6 +31,15 @@ class Training:
         self._batches = Batches(driver.job, driver.stage, self._epochs)
         self.has_begun = self._has_stepped = self._has_let_go = False
         self._stepped: list[Optimizer] = []  # since anything else happened
+        if self._job.topology.why_no_replicas and not (self._job.wrapped or compiler.is_compiled(self._job.model)):
+            for kind in set(map(type, self._job.models)):
+                driver.stage.taps.before(kind, "__call__", self._model_is_called, in_compiled_code=False)
+
+    def _model_is_called(self, model: nn.Module, /, *args: object, **kwargs: object) -> None:
+        """A sharded model has no wrapper whose forward pass would tell where a batch begins."""
+        if any(model is own for own in self._job.models) and torch.is_grad_enabled() and not is_recomputing():
+            self._steps_are_over()
+            self._batches.forward_starts((args, kwargs), model.training, syncs=False)
 
     def _begin(self) -> None:
         """By now the script has made its optimizers."""
@@ -67,7 +77,7 @@ class Training:
 
     def ran_out(self, source: Pass) -> None:
         if source in self._job.passes.epoch[:1]:
-            self._end_epoch(RAN_OUT if self._job.wrapped else LEFT_EARLY)
+            self._end_epoch(RAN_OUT if self._job.wrapped or self._job.topology.why_no_replicas else LEFT_EARLY)
 
     def _end_epoch(self, how: str) -> None:
         self._epochs.end(LEFT_EARLY if self._batches.joined else how, together=not self._batches.joined)
@@ -109,6 +119,7 @@ class Training:
     def _leads(self, optimizer: Optimizer) -> bool:
         job = self._job
         if job.stepping.leads(optimizer):
+            self._begin()  # a sharded job is first seen at a step
             return True
         # Mixed precision by hand steps copies of the parameters.
         steps_copies = not job.optimizers and self._batches.is_complete

@@ -16,6 +16,7 @@ FABRIC_WORDS = Wording(
     wrap_model="train what model, optimizer = fabric.setup(model, optimizer) returns",
     leave_sharding_off="call fabric.setup_dataloaders(loader, use_distributed_sampler=False)",
     sharder="fabric.setup_dataloaders",
+    mesh="fabric.strategy.device_mesh",
     call_the_wrapper="call the model that fabric.setup(...) returns, and not the one that it was given",
     share_decision='decide on all ranks together: fabric.all_reduce a flag with reduce_op="max", and act on that',
     shared_values="fabric.all_reduce",

@@ -11,7 +11,8 @@ from lightning_ddp_guard.core.finding import DDPGuardError
 from lightning_ddp_guard.core.job import SavedState
 from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.engine.stage import GuardedStage
-from lightning_ddp_guard.frameworks.trainer import ending, launchers, logs
+from lightning_ddp_guard.frameworks import layout
+from lightning_ddp_guard.frameworks.trainer import ending, launchers, logs, topology
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerControls
 from lightning_ddp_guard.frameworks.trainer.hooks import STATE_KEY, Checkpoint, Hooks
 from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
@@ -21,6 +22,7 @@ from lightning_ddp_guard.report import files, terminal
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.for_parent import ReportForParent
 from lightning_ddp_guard.report.live import LiveReport
+from lightning_ddp_guard.taps import meshes
 from lightning_ddp_guard.taps.patches import Call
 from lightning_ddp_guard.taps.tap import Taps
 
@@ -68,6 +70,8 @@ class TrainerDriver:
             taps.instead(self._trainer, "_run_stage", self._minding_errors)
         with suppress(Unavailable, ImportError):
             logs.remember_lines(self._trainer, taps)
+        if topology.mesh_of(self._trainer):
+            meshes.follow_sharding(taps)
 
     def _report_so_far(self, earlier_child: ReportForParent) -> Report:
         """One report covers every stage of a Trainer, also where each runs in new child processes."""
@@ -115,10 +119,16 @@ class TrainerDriver:
 
     def _set_up(self, set_up_strategy: Call, *args: object) -> None:
         taps = self.stage.taps
-        taps.contain(self.stage.begin)()
+        taps.contain(self._begin)()
         set_up_strategy(*args)
         taps.contain(self._hooks.attach_to_loops)()
         taps.contain(self.stage.loop.model_wrapped)()
+
+    def _begin(self) -> None:
+        self.job.read_the_model()
+        self.stage.begin()
+        if self.job.topology.why_no_replicas or self.job.topology.is_unsynced:
+            layout.give_up_on_a_pipeline(self.stage)
 
     def _minding_errors(self, call: Call, /, *args: object) -> object:
         """Spawned and forked ranks get no `on_exception`, so errors are caught here."""

@@ -1,7 +1,7 @@
 """A Trainer as a `Job`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.amp import GradScaler
@@ -11,12 +11,16 @@ from torch.utils import _pytree
 
 from lightning_ddp_guard.core.job import Limits, Part, Phase, SavedState, Scheduled, TrainerFacts
 from lightning_ddp_guard.core.line import Line
-from lightning_ddp_guard.frameworks.trainer import launchers, legacy
+from lightning_ddp_guard.frameworks import layout
+from lightning_ddp_guard.frameworks.trainer import legacy, topology
 from lightning_ddp_guard.frameworks.trainer.logs import TrainerLogs, evaluation_loop
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes, namespace_of
 from lightning_ddp_guard.frameworks.trainer.wording import TRAINER_WORDS
-from lightning_ddp_guard.taps import source, stack
+from lightning_ddp_guard.taps import ddp, meshes, source, stack
 from lightning_ddp_guard.taps.patches import private
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 _FIT_SETTINGS = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "accumulate_grad_batches"),
@@ -33,17 +37,25 @@ _PHASES: dict[str, Phase] = {
 
 class TrainerJob:
     words = TRAINER_WORDS
+    has_trainer = True
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._legacy = legacy.applies(trainer)
         self.stage: str = private(trainer, "state.fn.value")
-        self.topology = launchers.topology_of(trainer)
+        self.topology = topology.of_ranks(trainer)
         self.device: torch.device = trainer.strategy.root_device
         self.model: torch.nn.Module = trainer.lightning_module
         self.resumed: SavedState | None = None
         self.logs = TrainerLogs(trainer)
         self._started_at = stack.calling_line()
+        self._shard_groups: Sequence[FSDPParamGroup] = ()
+
+    def read_the_model(self) -> None:
+        """Once it is configured, and perhaps sharded."""
+        if self.topology.world_size > 1:
+            self.topology, self._shard_groups = topology.of_model(self._trainer), meshes.shard_groups(self.model)
+            self.words = layout.words_for(self.topology, self.words, self.model, topology.mesh_of(self._trainer))
 
     @property
     def phase(self) -> Phase:
@@ -89,6 +101,10 @@ class TrainerJob:
     def wrappers(self) -> Sequence[DistributedDataParallel]:
         return [] if (wrapper := self.ddp) is None else [wrapper]
 
+    @property
+    def syncs_gradients(self) -> bool:
+        return ddp.backward_syncs(self.ddp) or meshes.reduces_gradients(self._shard_groups)
+
     def backward_before(self, optimizer: Optimizer) -> None:
         return None
 
@@ -128,7 +144,9 @@ class TrainerJob:
             fast_dev_run=bool(private(trainer, "fast_dev_run")),
             limits_training_batches=isinstance(limit, int) or limit != 1.0,
             validates_at_epoch_end=private(trainer, "val_check_interval") == 1.0,
-            converts_batchnorm=layer_sync in ("TorchSyncBatchNorm", "NativeSyncBatchNorm"),
+            converts_batchnorm=layer_sync in ("TorchSyncBatchNorm", "NativeSyncBatchNorm")
+            and topology.mesh_of(trainer) is None,  # that strategy takes the flag, and converts nothing
+            data_shards=topology.data_shards(trainer),
             stops=bool(trainer.should_stop) and getattr(trainer.fit_loop, "_can_stop_early", True),
             returns_predictions=self.stage == "predict"
             and trainer.predict_loop.return_predictions

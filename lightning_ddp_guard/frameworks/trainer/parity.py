@@ -7,7 +7,7 @@ from types import ModuleType
 
 from lightning_ddp_guard.frameworks.trainer.namespaces import NAMESPACES, Callback, Trainer, classes, namespace_of
 
-_NOT_REPLICATED = ("deepspeed", "fsdp", "sharded", "modelparallel", "xla", "colossal", "bagua", "horovod")
+_NOT_REPLICATED = ("deepspeed", "fsdp", "sharded", "xla", "colossal", "bagua", "horovod")
 
 
 def set_rank_of_process(rank: int) -> None:

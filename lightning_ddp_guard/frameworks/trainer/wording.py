@@ -22,6 +22,7 @@ TRAINER_WORDS = Wording(
     sharder="Lightning's injected sampler",
     reference="LRScalingGuard(reference_lr=..., reference_batch_size=...)",
     step="training_step",
+    mesh="self.device_mesh",
     shared_values="sync_dist=True, self.all_gather",
     hidden_collectives="self.all_gather, sync_dist=True, compute(), save_checkpoint or log_dir",
 )

@@ -25,7 +25,12 @@ def _gathers(calls: Sequence[CollectiveCall]) -> CollectiveCall | None:
 
 def for_unreduced(name: str, job: JobFacts, passes: Passes, were_averaged: bool) -> Advice:
     """`were_averaged`: the ranks' gradients were still equal after the backward pass."""
-    if name in job.outside_reducer and passes.last_backward != "unwrapped":
+    if job.words.is_sharded and not were_averaged:
+        origin: routes.Origin = "unsharded" if name in job.outside_reducer else "part of the mesh"
+        is_off = passes.last_backward == "unsynced"
+        seen, fix, line = routes.explain("reducer" if is_off else origin, routes.Route(passes.last_backward), job.words)
+        return Advice(fix, passes.last_backward_line if is_off else job.lines.get(name), seen)
+    if name in job.outside_reducer and not job.words.is_sharded and passes.last_backward != "unwrapped":
         return Advice(
             f"{job.words.register_parameters}, and hold them still with a rate of 0",
             job.lines.get(name),

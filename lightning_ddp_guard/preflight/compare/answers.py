@@ -21,7 +21,7 @@ _CAUSES_OF_A_MISMATCH = (
     "lossy-batchnorm-conversion",
 )
 _EFFECTS = {
-    "gradient-mismatch": (*_CAUSES_OF_A_MISMATCH, "rank-local-state", "unused-parameters"),
+    "gradient-mismatch": (*_CAUSES_OF_A_MISMATCH, "rank-local-state", "unused-parameters", "untrained-parameters"),
     "gradient-scale": ("gather-without-gradient",),
     "batch-coupled-layer": ("lossy-batchnorm-conversion",),
     "batch-coupled-loss": ("uneven-loss-weight", "ungathered-queue"),
@@ -66,7 +66,9 @@ class Answers:
             report.mark(
                 mark[0], *(("skipped", "ignored") if ignored else ("passed", "") if mark[1] == "fired" else mark[1:])
             )
-        for finding in (*self.rules.findings, *map(self._with_its_cause, self.parity.findings), *self.resume.findings):
+        fired = {finding.rule for finding in self.rules.findings}
+        compared = (self._with_its_cause(finding) for finding in self.parity.findings if finding.rule not in fired)
+        for finding in (*self.rules.findings, *compared, *self.resume.findings):
             if not self.options.ignores(finding.rule, finding.subject):
                 report.add(finding)
         report.sections["check"] = {
@@ -78,7 +80,9 @@ class Answers:
 
     def _with_its_cause(self, finding: Finding) -> Finding:
         causes = (
-            cause for cause in self.rules.findings if cause.rule in _EFFECTS[finding.rule] and cause.at_least("warning")
+            cause
+            for cause in self.rules.findings
+            if cause.rule in _EFFECTS.get(finding.rule, ()) and cause.at_least("warning")
         )
         same = (
             cause for cause in causes if finding.rule != "metric-parity" or cause.covers(cause.rule, finding.subject)

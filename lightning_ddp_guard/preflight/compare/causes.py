@@ -35,6 +35,8 @@ class Diagnosis:
 
     def _first_layer(self) -> activations.LayerDifference | None:
         on_ranks, reordered = [step.activations for step in self.steps], self.one_process.reordered
+        if len(self.ranks[0].peers) > 1:  # each has a slice of the layers' outputs
+            return activations.first_local_batchnorm(on_ranks[0]) if len(on_ranks) > 1 else None
         if reordered and (batchnorm := activations.first_local_batchnorm(on_ranks[0])):
             return batchnorm
         limit, sizes = max(1e-3, 2 * self.comparison.tolerance), self.runs.batch_sizes(self.index)
@@ -93,8 +95,8 @@ class Diagnosis:
         return rule.finding(
             severity,
             subject,
-            f"{message} {what_to_do.seen}".strip(),
-            fix=what_to_do.fix,
+            self.job.words.of_the_averaging(f"{message} {what_to_do.seen}".strip()),
+            fix=self.job.words.of_the_averaging(self.job.words.in_the_group(what_to_do.fix)),
             stage="parity",
             step=len({step.batch for step in self.one_process.steps[: self.index + 1]}) - 1,
             consequence=consequence or f"The gradient {size}, in {share}.",
@@ -209,11 +211,13 @@ class Diagnosis:
         if self.losses is None or (self.terms and not coupling and self.passes.later_collectives):
             return None  # where the job rescales its gradients, the value of its loss need not be one process's
         on_ranks, alone = self.losses
-        layers = "" if self.one_process.reordered else "The layers agree, but the loss depends on the batch: "
+        count = len(self.ranks) * max(1, len(self.ranks[0].peers))
+        unseen = self.one_process.reordered or len(self.ranks[0].peers) > 1
+        layers = "" if unseen else "The layers agree, but the loss depends on the batch: "
         return self._say(
             rules.BatchCoupledLoss,
             self._loss_name,
-            f"{layers}{len(self.ranks)} ranks average {on_ranks:.6g} where one process gets {alone:.6g}.",
+            f"{layers}{count} ranks average {on_ranks:.6g} where one process gets {alone:.6g}.",
             advice.for_a_coupled_loss(coupling, self.passes),
         )
 

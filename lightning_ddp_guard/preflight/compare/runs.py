@@ -91,6 +91,8 @@ class ComparedRuns:
         return (sizes[0], sum(sizes)) if all(sizes) else None
 
     def ranks_got_the_same_samples(self) -> bool:
+        if len(self.ranks) == 1:  # the others are its tensor-parallel peers
+            return False
         training = [[log.passes for log in record.loaders if not log.validates] for record in self.ranks]
         known = any(batch.collated for passes in training[0] for batches in passes for batch in batches)
         if not any(training[0]):  # a plain loop that finds its own batches

@@ -26,7 +26,7 @@ from lightning_ddp_guard.frameworks.trainer.namespaces import NAMESPACES, Traine
 from lightning_ddp_guard.preflight.launch import process_group
 from lightning_ddp_guard.preflight.launch.comparing import Comparing
 from lightning_ddp_guard.preflight.launch.explaining import failure_from
-from lightning_ddp_guard.preflight.launch.laptop import devices, trackers
+from lightning_ddp_guard.preflight.launch.laptop import devices, meshes, trackers
 from lightning_ddp_guard.preflight.launch.laptop.cuda import Cuda
 from lightning_ddp_guard.preflight.launch.laptop.files import Overlay
 from lightning_ddp_guard.preflight.launch.laptop.world import World
@@ -116,7 +116,10 @@ def _fit_the_machine(script: UserScript, spec: ProcessSpec | RehearsalSpec, prec
         precision.patch_torch()
     world.install()
     process_group.prepare(spec, world, is_a_replay=isinstance(spec, ProcessSpec) and spec.run.with_process_group)
-    on_cpu.when_imported(spec.world_size, spec.accelerator, world.declare)
+    meshes.install(spec, world, isinstance(spec, ProcessSpec), precision.note_16_bit_tensors)
+    if isinstance(spec, ProcessSpec) and any(len(record.peers) > 1 for record in spec.run.recorded):
+        vars(runpy)["compile"] = functools.partial(compile, optimize=1)  # it may assert that there are enough ranks
+    on_cpu.when_imported(spec.world_size, spec.accelerator, world)
     trackers.switch_off()
     Overlay(spec.folder / "files", writable=[spec.folder.parent]).install()
     return world
@@ -159,7 +162,7 @@ def _patch_trainer(
     def initialise_for_this_run(trainer: Trainer, *args: object, **asked: object) -> None:
         made.add(id(trainer))
         world.declare(asked.get("devices") or asked.get("gpus"), asked.get("num_nodes", 1))
-        arguments = trainer_arguments(namespace, asked, seat)
+        arguments = trainer_arguments(namespace, asked, seat, world)
         if seat.keep_precision:
             initialise(trainer, *args, **arguments)
         else:

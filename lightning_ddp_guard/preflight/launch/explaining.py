@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 from lightning_ddp_guard.preflight.launch.cutting import CutShort
+from lightning_ddp_guard.preflight.launch.laptop.shapes import NeedsRanks
 from lightning_ddp_guard.preflight.record.failure import Failure
 from lightning_ddp_guard.preflight.record.records import NotComparable, Seat
 from lightning_ddp_guard.taps import process_group, stack
@@ -18,6 +19,8 @@ _ONLY_ON_A_GPU = (
 def failure_from(error: BaseException, seat: Seat, precision_was_changed: bool) -> Failure:
     if isinstance(error, NotComparable):
         return Failure(str(error), not_comparable=True)
+    if isinstance(error, NeedsRanks):
+        return Failure(str(error), " ", needs_ranks=error.ranks)
     if isinstance(error, SystemExit):
         message = "" if isinstance(error.code, int) else str(error.code)
         return Failure(f"exited with status {1 if message else error.code}", message)

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from lightning_ddp_guard.preflight.launch import child
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun, ScriptFailed
+from lightning_ddp_guard.preflight.launch.laptop.shapes import MAX_RANKS
 from lightning_ddp_guard.preflight.launch.options import ParityOptions, UserScript
 from lightning_ddp_guard.preflight.launch.preload import preload
 from lightning_ddp_guard.preflight.record.failure import Failure
@@ -48,6 +49,8 @@ class Launcher:
         results = self._results(
             [ProcessSpec(**vars(seat), run=run) for seat in seats], lambda result: isinstance(result, Failure)
         )
+        if self._grows(results):
+            return self.run(run)
         for rank, result in results.items():
             if isinstance(result, Failure) and result.not_comparable:
                 raise NotComparable(result.summary)
@@ -62,11 +65,21 @@ class Launcher:
         results = self._results(
             specs, lambda r: not isinstance(r, Rehearsed) or r.hung or bool(r.failure), _SECONDS_TO_FOLLOW
         )
+        if self._grows(results):
+            return self.rehearse(rehearsal, ranks)
         return [
             Rehearsed(rank, result) if isinstance(result, Failure) else result
             for rank, result in sorted(results.items())
             if not isinstance(result, ProcessRecord)
         ]
+
+    def _grows(self, results: dict[int, Result]) -> bool:
+        """To the ranks that the script's mesh needs, where those are few and cost no GPU."""
+        failures = (result.failure if isinstance(result, Rehearsed) else result for result in results.values())
+        needed = max((failure.needs_ranks for failure in failures if isinstance(failure, Failure)), default=0)
+        grows = self.ranks < needed <= MAX_RANKS and self._options.accelerator == "cpu"
+        self.ranks = needed if grows else self.ranks
+        return grows
 
     def _seats(self, size: int, has_group: bool, keep_precision: bool) -> list[Seat]:
         self._runs += 1

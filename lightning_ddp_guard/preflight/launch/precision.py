@@ -34,6 +34,9 @@ class FullPrecision:
     def changed_dtypes_or_scaling(self) -> bool:
         return bool(self.switched_off - {_BENCHMARK})
 
+    def note_16_bit_tensors(self) -> None:
+        self.switched_off.add(_TENSORS)
+
     def patch_torch(self) -> None:
         torch_internals.disable_grad_scalers(lambda: self.switched_off.add(_SCALING))
         torch_internals.disable_cudnn_benchmark(lambda: self.switched_off.add(_BENCHMARK))

@@ -114,6 +114,7 @@ class Rehearsing:
         result.is_slow = self._pace.length == SHORTEST
         if stage is not None:
             result.report, result.rates_at = copy.deepcopy(stage.report.document), stage.job.line_of("optimizers")
+            result.ranks_a_batch = len(stage.job.topology.batch)
             result.ignored = stage.plan.options.ignore
         if self._continuation and self._continuation.is_complete:
             result.continuation = self._continuation.seen

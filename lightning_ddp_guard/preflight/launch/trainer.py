@@ -10,6 +10,7 @@ from torch import nn
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.frameworks.trainer import parity as internals
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer, classes
+from lightning_ddp_guard.preflight.launch.laptop.world import World
 from lightning_ddp_guard.preflight.record.records import VALIDATION_BATCHES, ProcessRecord, ProcessSpec, Seat
 from lightning_ddp_guard.taps.layers import BatchNorm
 
@@ -20,13 +21,16 @@ _UNSET = (
 )
 
 
-def trainer_arguments(namespace: ModuleType, asked: Mapping[str, object], seat: Seat) -> dict[str, object]:
+def trainer_arguments(
+    namespace: ModuleType, asked: Mapping[str, object], seat: Seat, world: World
+) -> dict[str, object]:
     given = {name: value for name, value in asked.items() if name not in _UNSET}
     dropped = (namespace.plugins.ClusterEnvironment, namespace.plugins.LayerSync)
     kept = [p for p in _plugins(asked) if not isinstance(p, dropped)]
     if seat.has_group:
         backend = "gloo" if seat.accelerator == "cpu" else "nccl"
-        strategy = internals.ddp_strategy_like(namespace, given.get("strategy"), backend)
+        meshed = world.fit_strategy(given.get("strategy"), given.get("devices"), given.get("num_nodes"))
+        strategy = meshed or internals.ddp_strategy_like(namespace, given.get("strategy"), backend)
         environments = importlib.import_module(f"{namespace.__name__}.plugins.environments")
         kept.append(environments.LightningEnvironment())
     else:

@@ -16,6 +16,7 @@ from lightning_ddp_guard.preflight.record.batches import shapes_in, tensors_in
 from lightning_ddp_guard.preflight.record.observations import ActivationSample
 from lightning_ddp_guard.preflight.record.places import definition_of, line_in_fit
 from lightning_ddp_guard.taps.layers import BatchNorm
+from lightning_ddp_guard.taps.meshes import is_distributed
 
 MAX_ACTIVATIONS = 4000  # for each step
 MAX_VALUES = 1024  # for each activation
@@ -89,7 +90,7 @@ class ActivationSampler:
         # A packed sequence is sorted by length, so its corner is another sample's in a larger batch.
         packed = isinstance(value, tuple) and any(isinstance(v, PackedSequence) for v in (value, *value))
         tensors = (tensor for tensor in tensors_in(value) if tensor.dim() or tensor.requires_grad)
-        if not packed and (tensor := next(tensors, None)) is not None:
+        if not packed and (tensor := next(tensors, None)) is not None and not is_distributed(tensor):
             if tensor.is_floating_point():
                 self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
             with suppress(RuntimeError, TypeError):  # complex, or without storage as under vmap

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ddp_guard.frameworks.trainer import parity as internals
+from lightning_ddp_guard.frameworks.trainer import topology
 from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, LightningModule, Trainer
 from lightning_ddp_guard.frameworks.trainer.wording import TRAINER_WORDS
 from lightning_ddp_guard.preflight.record.optimizers import StepWatcher
@@ -47,7 +48,7 @@ class RecordingCallback(Callback):
         recording, self.record.job.words = self.recording, TRAINER_WORDS
         recording.model, recording.optimizers = pl_module, lambda: trainer.optimizers
         recording.randomness.share(of_torch=False)
-        recording.training_starts()
+        recording.training_starts(topology.mesh_of(trainer))
         for optimizer in trainer.optimizers:
             self._step_watcher.watch(optimizer)
         if self.spec.run.keep_precision and "16" in (precision := str(trainer.precision)):

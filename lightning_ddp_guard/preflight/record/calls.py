@@ -15,7 +15,14 @@ from lightning_ddp_guard.taps.collectives import Collective, tap_collectives
 from lightning_ddp_guard.taps.tap import Taps
 
 _BLOCKS = "lightning_ddp_guard.blocks"
-_FOR_THEIR_OWN_USE = ("torchmetrics", "logger_connector", f"{_BLOCKS}.batchnorm", "torch.nn.modules._functions")
+_FOR_THEIR_OWN_USE = (
+    "torchmetrics",
+    "logger_connector",
+    f"{_BLOCKS}.batchnorm",
+    "torch.nn.modules._functions",
+    ".fsdp.",
+    "torch.distributed.tensor",
+)
 
 
 def watch_collectives(taps: Taps, note: Callable[[CollectiveCall], None]) -> None:

@@ -12,5 +12,6 @@ class Failure:
     not_comparable: bool = False
     precision_was_changed: bool = False  # which may be why it failed
     was_cut: bool = False  # it does not expect a loader to end before its length
+    needs_ranks: int = 0  # for its mesh
     lost_a_peer: bool = False
     line: Line | None = None

@@ -19,6 +19,7 @@ from lightning_ddp_guard.preflight.record.batches import tensors_in
 from lightning_ddp_guard.preflight.record.loop_loaders import LoopLoaders
 from lightning_ddp_guard.preflight.record.recording import Recording
 from lightning_ddp_guard.preflight.record.records import Moment
+from lightning_ddp_guard.taps import meshes
 from lightning_ddp_guard.taps.census import Census
 from lightning_ddp_guard.taps.layers import is_recomputing
 from lightning_ddp_guard.taps.tap import Taps
@@ -84,15 +85,20 @@ class LoopRecorder:
         trained = {id(tensor) for optimizer in self._census.all(Optimizer) for tensor in tensors_of(optimizer)}
         outermost = {id(models.without_wrappers(module)) for module in models.outermost_modules(self._census)}
         for module in self._census.all(nn.Module):
-            if id(module) in outermost and not trained.isdisjoint(map(id, module.parameters())):
-                trained -= set(map(id, module.parameters()))
+            held = meshes.named_parameters(module).values() if id(module) in outermost else ()
+            # Sharding may have replaced the tensors that an optimizer holds.
+            if any(
+                id(tensor) in trained or (tensor.requires_grad and meshes.is_distributed(tensor)) for tensor in held
+            ):
+                trained -= set(map(id, held))
                 yield module
 
     def _runs_backward(self, loss: Tensor | None, backward: Run) -> None:
         if not self._in_batch:
             return
         self._loaders.note_backward()
-        self._record.job.words = words_of_the_caller(self._record.job.words)
+        if not self._record.job.words.is_sharded:
+            self._record.job.words = words_of_the_caller(self._record.job.words)
         route = self._route if self._census.all(DistributedDataParallel) else "unwrapped"
         self._route, self._input_is_noted, self._backwards = "around the wrapper", False, self._backwards + 1
         if loss is not None:

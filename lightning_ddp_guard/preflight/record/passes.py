@@ -11,6 +11,7 @@ from lightning_ddp_guard.core.job import Backward
 from lightning_ddp_guard.preflight.record.observations import CollectiveCall, Passes
 from lightning_ddp_guard.preflight.record.places import line_in_fit
 from lightning_ddp_guard.preflight.record.reductions import Reductions
+from lightning_ddp_guard.preflight.record.sharding import whole
 
 _SHRINK = 2.0**-16  # a power of two rounds nothing
 
@@ -37,7 +38,7 @@ class BackwardPasses(TorchFunctionMode):
         self.gradients, self._reductions, self._in_batch = {}, Reductions(), False
 
     def before_backward(self, loss: Tensor, route: Backward) -> None:
-        self._passes.losses.append(float(loss.detach().double().sum()))
+        self._passes.losses.append(float(whole(loss).detach().double().sum()))
         self._begin_backward()
         self._passes.last_backward = route
         self._reductions.before_backward(loss)

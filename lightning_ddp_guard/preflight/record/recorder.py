@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 import torch.distributed as dist
 
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer
-from lightning_ddp_guard.preflight.record import calls, loaders, places, torch_internals
+from lightning_ddp_guard.preflight.record import calls, loaders, places, sharding, torch_internals
 from lightning_ddp_guard.preflight.record.callback import RecordingCallback
 from lightning_ddp_guard.preflight.record.observations import CollectiveCall
 from lightning_ddp_guard.preflight.record.records import LoaderLog
+from lightning_ddp_guard.taps.meshes import is_distributed
 
 
 class RankRecorder(RecordingCallback):
@@ -47,7 +48,9 @@ class RankRecorder(RecordingCallback):
     def before_validation(self) -> None:
         """Metrics are compared at equal weights, whatever training did to each rank's."""
         recording = self.recording
-        tensors = recording.parameters() | dict(recording.model.named_buffers())
+        sharding.reshard(recording.model)
+        held = recording.parameters() | dict(recording.model.named_buffers())
+        tensors = {name: tensor for name, tensor in held.items() if not is_distributed(tensor)}
         shared = [recording.weights.keys_of(tensors) if self.spec.rank == 0 else {}]
         dist.broadcast_object_list(shared)
         for name, key in shared[0].items() if self.spec.rank else ():

@@ -8,12 +8,14 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lightning_ddp_guard.blocks.batchnorm import SyncBatchNorm
 from lightning_ddp_guard.core.job import Backward
-from lightning_ddp_guard.preflight.record import randomness, torch_internals
+from lightning_ddp_guard.frameworks import layout
+from lightning_ddp_guard.preflight.record import randomness, sharding, torch_internals
 from lightning_ddp_guard.preflight.record.activations import ActivationSampler
 from lightning_ddp_guard.preflight.record.draws import Draws
 from lightning_ddp_guard.preflight.record.observations import CollectiveCall
@@ -21,6 +23,8 @@ from lightning_ddp_guard.preflight.record.passes import BackwardPasses
 from lightning_ddp_guard.preflight.record.records import OptimizerStep, ProcessRecord, ProcessSpec, TensorKeys
 from lightning_ddp_guard.preflight.record.store import DiskStore
 from lightning_ddp_guard.preflight.record.weights import Weights
+from lightning_ddp_guard.taps import meshes, process_group
+from lightning_ddp_guard.taps.collectives import POINT_TO_POINT, Collective, tap_collectives
 from lightning_ddp_guard.taps.ddp import has_comm_hook
 from lightning_ddp_guard.taps.layers import NormWithStatistics
 from lightning_ddp_guard.taps.tap import Taps, strict_taps
@@ -47,7 +51,12 @@ class Recording:
         self._step_is_noted = False
         self._began = time.monotonic()
         self._reduced: list[Tensor] = []
+        self._sends = False
         self._watch_ddp(self.taps)
+        tap_collectives(self.taps, self._note_sending)
+
+    def _note_sending(self, call: Collective) -> None:
+        self._sends |= call.operation == POINT_TO_POINT
 
     def _is_drawing(self) -> bool:
         return self.follows_draws and not self.randomness.is_loading
@@ -58,12 +67,12 @@ class Recording:
 
         taps.after(DistributedDataParallel, "__init__", wrapped)
 
-    def training_starts(self) -> None:
+    def training_starts(self, mesh: DeviceMesh | None = None) -> None:
         self._began, self.follows_draws = time.monotonic(), True
         torch.set_float32_matmul_precision("highest")  # TF32 would round like a 16-bit type, unseen
         torch.backends.cudnn.allow_tf32 = False
-        if self.spec.run.sync_batchnorm and not self.spec.run.recorded:
-            SyncBatchNorm.convert_sync_batchnorm(self.model)
+        if not self.spec.run.recorded:
+            self._prepare_a_rank(mesh)
         randomness.switch_off_dropout_layers(self.model)
         self.sampler = ActivationSampler(self.model, len(self.spec.run.recorded) or 1)
         if self.spec.run.measure_noise:
@@ -74,8 +83,18 @@ class Recording:
                 " configuration that ignores none."
             )
 
+    def _prepare_a_rank(self, mesh: DeviceMesh | None) -> None:
+        group = None
+        if meshes.is_sharded(self.model):
+            data = sharding.read_the_mesh(self.model, mesh, self.record, self.taps).data
+            group = process_group.group_of(data)
+        elif library := layout.flattener_of(self.model):
+            self.record.notes.append(f"{library} was run with every rank holding the whole model.")
+        if self.spec.run.sync_batchnorm and len(self.record.peers) < self.spec.world_size:
+            SyncBatchNorm.convert_sync_batchnorm(self.model, group)
+
     def parameters(self) -> dict[str, Tensor]:
-        named: dict[str, Tensor] = dict(self.model.named_parameters())
+        named = meshes.named_parameters(self.model)
         known = {id(parameter) for parameter in named.values()}
         for index, optimizer in enumerate(self.optimizers()):
             held = (p for group in optimizer.param_groups for p in group["params"])
@@ -84,6 +103,8 @@ class Recording:
 
     def sync(self, point: str, with_buffers: bool = False) -> None:
         buffers = dict(self.model.named_buffers()) if with_buffers else {}
+        if with_buffers:
+            sharding.reshard(self.model)
         with self.randomness.loading():
             self.weights.sync(point, self.parameters() | buffers)
 
@@ -103,7 +124,7 @@ class Recording:
             self.passes.collectives.append(replace(call, modules=tuple(self.sampler.running)))
 
     def before_backward(self, loss: Tensor, route: Backward) -> None:
-        self.passes.before_backward(loss, route)
+        self.passes.before_backward(loss, sharding.route(self.model) or route)
         self.record.loss_epsilon = max(self.record.loss_epsilon, torch.finfo(loss.dtype).eps)
 
     def after_backward(self) -> None:
@@ -149,7 +170,11 @@ class Recording:
         return {name: p.grad for name, p in self.parameters().items() if id(p) in stepped and p.grad is not None}
 
     def describe_job(self, wrappers: Sequence[object]) -> None:
-        job, reduced = self.record.job, set(map(id, self._reduced))
+        job, reduced = self.record.job, set(map(id, self._reduced)) | meshes.managed_ids(self.model)
+        if layout.flattener_of(self.model):
+            reduced |= set(map(id, self.model.parameters()))
+        if self._sends and not self._reduced:
+            self.record.inconclusive_reasons.append(f"The {layout.PIPELINE}. Check a configuration with one stage.")
         trained = {name for step in self.record.steps for name in step.given}
         job.outside_reducer = [n for n, p in self.parameters().items() if n in trained and id(p) not in reduced]
         for wrapper in (wrapper for wrapper in wrappers if isinstance(wrapper, DistributedDataParallel)):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from lightning_ddp_guard.checks.sampling.judges.peers import PeerInput
 from lightning_ddp_guard.core.line import Line
+from lightning_ddp_guard.core.topology import Team
 from lightning_ddp_guard.preflight.record.observations import (
     ActivationSample,
     CollectiveCall,
@@ -107,6 +109,8 @@ class ProcessRecord:
     unjoined_draws: set[DrawSite] = field(default_factory=set)
     printed: dict[PrintedAt, PrintedNumber] = field(default_factory=dict)
     has_trainer: bool = False
+    peers: Team = ()  # the ranks that share its batch
+    peer_input: PeerInput | None = None  # the first that was taken to be the same on them
     step_count: int = 0  # for a replay, which is not given the steps
     # In a plain loop:
     fetched: list[int] = field(default_factory=list)  # batches, up to each step

@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 from lightning_ddp_guard.preflight.record.observations import Reduction
 from lightning_ddp_guard.preflight.record.places import line_in_fit
 from lightning_ddp_guard.taps import autograd
+from lightning_ddp_guard.taps.meshes import is_distributed
 
 MAX_REDUCTIONS = 2000  # for each loss
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "Clone", "ToCopy", "Alias", "View", "Squeeze", "Unsqueeze", "Where", "_DDPSink"}
@@ -57,7 +58,13 @@ class Reductions:
     def see(
         self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], result: object
     ) -> None:
-        if not (isinstance(result, Tensor) and result.grad_fn and not result.dim() and result.is_floating_point()):
+        if not (
+            isinstance(result, Tensor)
+            and not is_distributed(result)
+            and result.grad_fn
+            and not result.dim()
+            and result.is_floating_point()
+        ):
             return
         if not (args and isinstance(tensor := args[0], Tensor) and tensor.dim()) or len(self._made) >= MAX_REDUCTIONS:
             return

@@ -75,6 +75,7 @@ class Rehearsed:
     judged: dict[str, Judged] = field(default_factory=dict)  # by the name of the record's class
     rates_at: Line | None = None
     declared_ranks: int | None = None
+    ranks_a_batch: int = 1  # more under tensor parallelism
     steps: int = 0
     epochs: int = 0
     epochs_are_made_up: bool = False  # the real job may never get to the end of its data

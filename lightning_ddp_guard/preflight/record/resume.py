@@ -20,6 +20,7 @@ from lightning_ddp_guard.frameworks.trainer.namespaces import Callback, Lightnin
 from lightning_ddp_guard.preflight.record import state
 from lightning_ddp_guard.preflight.record.batches import tensors_in
 from lightning_ddp_guard.preflight.record.rehearsals import Continuation, Held, Kind, RehearsalSpec
+from lightning_ddp_guard.preflight.record.sharding import whole
 from lightning_ddp_guard.preflight.record.store import DiskStore, digest, pack, try_to_pack
 from lightning_ddp_guard.taps import fingerprint, loaders, randomness, source
 from lightning_ddp_guard.taps.loaders import IndexTaps, Loader
@@ -120,7 +121,7 @@ class ContinuationRecorder(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._is_on:
-            self.seen.losses.append(float(loss.detach().double().sum()))
+            self.seen.losses.append(float(whole(loss).detach().double().sum()))
             self.seen.draws |= self._streams != randomness.digests(_CPU)
 
     def on_before_optimizer_step(

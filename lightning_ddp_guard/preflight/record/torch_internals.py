@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from lightning_ddp_guard.taps.memory import local_shard
+
 _DROPOUT_KERNELS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 
 
@@ -27,7 +29,7 @@ def make_gather_gradients_contiguous() -> None:
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """Without telling autograd, which may hold the tensor for a later backward pass."""
-    if tensor.layout != torch.strided:
+    if (tensor := local_shard(tensor)).layout != torch.strided:
         return
     if 0 in tensor.stride() and tensor.numel() > 1:  # expanded, such as position ids: not writable in place
         tensor.data = value.to(tensor)

@@ -11,6 +11,11 @@ from torch import Tensor, nn
 from lightning_ddp_guard.taps import stack
 
 WORLD_SIZE = re.compile(r"world|gpus|procs|processes|num_?(devices|replicas|tasks|gpu)|n_?gpu|^size$", re.IGNORECASE)
+MESH_SIZE = re.compile(
+    r"^(n|num)?_?([tdmc]p|fsdp|(tensor|data|model|context)_?parallel(ism)?|shards?|replicas?|replicate)"
+    r"(_?(shard|replicate))?(_?(size|degree|world_size))?$",
+    re.IGNORECASE,
+)
 BATCH_SIZE = re.compile(r"batch_?size|(^|_)(batch|bs|bsz)$|^B$", re.IGNORECASE)
 _MAX_DEPTH = 3
 _MAX_ENTRIES = 1000

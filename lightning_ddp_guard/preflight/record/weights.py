@@ -8,7 +8,9 @@ from torch.optim import Optimizer
 
 from lightning_ddp_guard.preflight.record import optimizers, torch_internals
 from lightning_ddp_guard.preflight.record.records import ProcessRecord, ProcessSpec, TensorKeys
+from lightning_ddp_guard.preflight.record.sharding import whole
 from lightning_ddp_guard.preflight.record.store import DiskStore, digest, pack
+from lightning_ddp_guard.taps.meshes import is_distributed
 
 SAME_ON_ANY_SIZE = "Make it independent of the number of ranks."
 _NUDGE = 5e-6
@@ -23,12 +25,12 @@ class Weights:
     def keys_of(self, tensors: Mapping[str, Tensor]) -> TensorKeys:
         """Of the other ranks it is enough to know whether they agree with rank 0."""
         keep = self._store.put if self._rank == 0 else digest
-        return {name: keep(pack(tensor.detach().to_dense())) for name, tensor in tensors.items()}
+        return {name: keep(pack(whole(tensor).detach().to_dense())) for name, tensor in tensors.items()}
 
     def sync(self, point: str, tensors: Mapping[str, Tensor]) -> None:
         if self._run.recorded:
             self._load(point, tensors)
-        elif self._rank == 0:
+        elif self._rank == 0 or any(map(is_distributed, tensors.values())):  # which all ranks must gather
             self._record.weights[point] = self.keys_of(tensors)
 
     def sync_optimizers(self, point: str, stepping: Sequence[Optimizer], parameters: Mapping[str, Tensor]) -> None:

@@ -61,7 +61,7 @@ def _values_differ(what: str, tables: Mapping[int, Table], digests: Sequence[str
 
 
 def _masked(shown: str, rank: int) -> str:
-    return f"(rank {rank}'s value, hidden)" if shown.startswith(HIDDEN) else shown
+    return f"({ranks.named([rank])}'s value, hidden)" if shown.startswith(HIDDEN) else shown
 
 
 def _severity(what: str, name: str, shown: str) -> Severity:

@@ -33,6 +33,9 @@ class Replica(Record):
     stepped: bool = False  # an optimizer step was watched
     before_stage: bool = False  # DDP is about to copy rank 0's weights
     rewritten: bool = False  # since the last audit of an earlier stage
+    at_start: bool = False  # of training on a mesh
+    may_round: bool = False  # nothing averages the team's gradients, and its kernels need not repeat to the bit
+    why_no_weights: str = ""  # where the team compares settings alone
     past: EarlierAudits = EarlierAudits()
 
 
@@ -138,8 +141,9 @@ def judge_causes(records: Sequence[Causes], settings: Settings) -> Outcomes:
         # Such a step showed as optimizer state that differs, and that id still silences it.
         is_stray = route.backward == "unseen" and not route.manual and causes[0].origin == "reducer"
         if not is_stray or settings.considers(DivergedOptimizer, f"the state of {unsynced[0]}"):
-            yield rules.unsynced_gradients(unsynced, weights, *explain(causes[0].origin, route, settings.words))
-    elif not past.settings_told and (apart := differing(states)):
+            finding = rules.unsynced_gradients(unsynced, weights, *explain(causes[0].origin, route, settings.words))
+            yield _allowing_for_rounding(finding, records[0].replica)
+    elif not past.settings_told and not records[0].replica.may_round and (apart := differing(states)):
         values = {rank: f"state with digest {str(table[apart[0]])[:8]}" for rank, table in states.items()}
         yield rules.diverged_optimizer(
             [f"the state of {name}" for name in apart], for_every_rank(values, weights), settings.words
@@ -153,7 +157,12 @@ def _stepped_alone(causes: Sequence[Cause]) -> bool:
     gradients = [cause.gradients for cause in causes]
     if all(gradients) and ranks.agree(map(len, gradients)):  # else some rank took a step more, which is the cause
         return not ranks.agree(gradients)
-    return all(cause.trained and cause.origin != "reducer" for cause in causes)
+    return all(cause.trained and cause.origin not in ("reducer", "peers") for cause in causes)
+
+
+def _allowing_for_rounding(finding: Finding, replica: Replica) -> Finding:
+    fix = f"if the gap is mere rounding, call torch.use_deterministic_algorithms(True); otherwise {finding.fix}"
+    return replace(finding, severity="warning", fix=fix) if replica.may_round else finding
 
 
 @judges(Values, DivergedWeights, UnsyncedGradients, DivergedOptimizer)
@@ -172,7 +181,10 @@ def judge_values(records: Sequence[Values], settings: Settings) -> Outcomes:
         finding = replace(
             finding, severity="info", consequence="Rank 0's were set since the last stage, and will stand."
         )
-    yield finding
+    elif first.at_start:
+        fix = "make the model from one seed on every rank, or load one checkpoint: fully_shard copies no weights"
+        finding = replace(finding, fix=fix)
+    yield _allowing_for_rounding(finding, first)
     yield from _conclude(replicas, replace(first.past, weights_told=not first.before_stage), diverged=True)
 
 
@@ -186,6 +198,8 @@ def _gap(ours: Sequence[float], theirs: Sequence[float], whole: bool) -> str:
 def _when(replica: Replica) -> str:
     if replica.before_stage:
         return "This stage would now copy rank 0's over the rest."
+    if replica.at_start:
+        return "They differ before the first step."
     step = replica.past.equal_at
     return "No audit had found them equal." if step is None else f"They were last known equal at step {step}."
 
@@ -193,11 +207,13 @@ def _when(replica: Replica) -> str:
 def _conclude(replicas: Sequence[Replica], past: EarlierAudits, diverged: bool) -> Outcomes:
     first = replicas[0]
     yield past if diverged else replace(past, equal_at=first.step)
-    if not all(replica.stepped for replica in replicas):
+    if first.why_no_weights:
+        yield from (Undecided(rule, first.why_no_weights) for rule in (DivergedWeights, UnsyncedGradients))
+    elif not all(replica.stepped for replica in replicas):
         yield Undecided(UnsyncedGradients)
     if first.before_stage:
         yield Undecided(DivergedOptimizer)
-    else:
+    elif not first.why_no_weights:
         odd = ranks.odd_ranks([replica.weights for replica in replicas]) if diverged else []
         yield Section(
             "weight_audits", partial(_charted, {"step": first.step, "odd": [*map(list, ranks.spans(odd)[:128])]})

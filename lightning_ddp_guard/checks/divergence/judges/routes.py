@@ -8,7 +8,22 @@ from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.core.record import Frozen
 from lightning_ddp_guard.core.wording import Wording
 
-Origin = Literal["reducer", "frozen", "foreign"]
+Origin = Literal["reducer", "frozen", "foreign", "unsharded", "part of the mesh", "peers"]
+ON_A_MESH: dict[Origin, tuple[str, str]] = {  # the cause, and its fix
+    "unsharded": (
+        "No call of fully_shard covers them, so nothing averages their gradients.",
+        "call fully_shard on their module too, or last on the whole model, once it has all its layers",
+    ),
+    "part of the mesh": (
+        "fully_shard averages them on the mesh that it was given, and the data is split over more ranks than that.",
+        "give fully_shard a mesh with every data-parallel dimension; of two, it replicates along the first",
+    ),
+    "peers": (
+        "Tensor-parallel peers each work out these gradients by themselves, and theirs differ.",
+        "give peers the same batch and the same random seed; if each has a part of the sequence, give the layer"
+        " SequenceParallel() in the plan",
+    ),
+}
 
 
 class Route(Frozen):
@@ -24,6 +39,11 @@ class Route(Frozen):
 
 def explain(origin: Origin, route: Route, words: Wording) -> tuple[str, str, Line | None]:
     """The cause, its fix and its line."""
+    if origin in ON_A_MESH:
+        return *ON_A_MESH[origin], None
+    if route.backward == "unsynced" and words.is_sharded:
+        cause = "The last backward pass before the step ran with fully_shard's averaging switched off."
+        return cause, "call set_requires_gradient_sync(True) before the last backward pass of each step", route.line
     if route.backward == "unwrapped":
         return "DDP wraps no model, and nothing else averages these gradients.", words.wrap_model, route.line
     if origin == "frozen":

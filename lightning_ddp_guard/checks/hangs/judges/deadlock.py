@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_ddp_guard.core import ranks
-from lightning_ddp_guard.core.status import IssuedCollective, RankStatus
+from lightning_ddp_guard.core.status import IssuedCollective, RankStatus, awaited_ranks
 
 Calls = dict[int, IssuedCollective]  # by rank
 FROM_DDP = "DDP's own collective"
+FROM_A_LAYER = "a sharded layer's own collective"
 
 
 def mismatched_calls(statuses: Mapping[int, RankStatus]) -> Calls:
@@ -43,6 +44,20 @@ def _blocked_apart(statuses: Mapping[int, RankStatus]) -> Calls:
             issued = IssuedCollective(0, call.operation, call.shapes, status.whereabouts.line)
             by_group.setdefault(call.group, {})[rank] = issued
     return next((calls for calls in by_group.values() if len({call[:3] for call in calls.values()}) > 1), {})
+
+
+def waiting_circle(statuses: Mapping[int, RankStatus]) -> list[int]:
+    """Ranks that are blocked, each in a collective of one group that the next has not come to. Empty for none."""
+    blocked = {rank for rank, status in statuses.items() if status.waits and not status.round}
+    awaited = {rank: others for rank, others in awaited_ranks(statuses).items() if rank in blocked}
+    if not all(others <= blocked for others in awaited.values()):
+        return []  # a rank that waits for no one may be all that holds them up
+    while free := [rank for rank, others in awaited.items() if others.isdisjoint(awaited)]:
+        awaited = {rank: others for rank, others in awaited.items() if rank not in free}
+    path = [min(awaited)] if awaited else []
+    while path and path[-1] not in path[:-1]:
+        path.append(min(awaited[path[-1]] & awaited.keys()))
+    return path[path.index(path[-1]) : -1] if path else []
 
 
 def lone_call(statuses: Mapping[int, RankStatus], calls: Calls) -> Calls:

@@ -3,12 +3,19 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_ddp_guard.checks.hangs import rules
-from lightning_ddp_guard.checks.hangs.judges.deadlock import Calls, lone_call, mismatched_calls
+from lightning_ddp_guard.checks.hangs.judges.deadlock import (
+    FROM_A_LAYER,
+    FROM_DDP,
+    Calls,
+    lone_call,
+    mismatched_calls,
+    waiting_circle,
+)
 from lightning_ddp_guard.checks.hangs.rules import CollectiveMismatch, StalledRank
 from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Alarm, Outcomes, Settings, judges
 from lightning_ddp_guard.core.record import Record
-from lightning_ddp_guard.core.status import IssuedCollective, RankStatus, waiting_ranks
+from lightning_ddp_guard.core.status import IssuedCollective, RankStatus, awaited_ranks, waiting_ranks
 
 Statuses = Mapping[int, RankStatus]
 
@@ -35,11 +42,19 @@ def judge_standstill(statuses: Statuses, settings: Settings) -> Alarm | None:
         return None
     answering = {rank: status for rank, status in statuses.items() if status.silent < limit / 2}
     if calls := mismatched_calls(answering):
+        if settings.words.is_sharded:
+            calls = {
+                r: c._replace(operation=FROM_A_LAYER, shapes="") if c.operation == FROM_DDP else c
+                for r, c in calls.items()
+            }
         operations = list(dict.fromkeys((call.operation, call.shapes) for _, call in sorted(calls.items())))
         raised = next((status.error for status in statuses.values() if status.error), None)
         names, lone = [name for name, _ in operations], lone_call(answering, calls)
         finding = rules.collective_mismatch(names, timeout, raised, _evidence(statuses, calls), lone, settings.words)
         return Alarm(finding, True)
+    if circle := waiting_circle(answering):
+        line = next(filter(None, (statuses[rank].whereabouts.line for rank in circle)), None)
+        return Alarm(rules.waiting_in_a_circle(circle, timeout, _evidence(statuses, {}), line), True)
     return _judge_stall(statuses, waiting_ranks(statuses) & set(answering), limit, abort)
 
 
@@ -59,7 +74,10 @@ def _standstill_reached(statuses: Statuses, timeout: float) -> float | None:
 
 
 def _judge_stall(statuses: Statuses, waiting: set[int], limit: float, abort: bool) -> Alarm | None:
-    late = [rank for rank in statuses if rank not in waiting] or _waiting_elsewhere(statuses)
+    idle = [rank for rank in statuses if rank not in waiting]
+    # On NCCL a host runs on, so one that seems not to wait may be held by a third rank in another group.
+    awaited = set[int]().union(*awaited_ranks(statuses).values())
+    late = [rank for rank in idle if rank in awaited] or idle or _waiting_elsewhere(statuses)
     if not waiting or not late:
         return None
     broken = _is_broken(statuses)
@@ -88,7 +106,11 @@ def _waiting_elsewhere(statuses: Statuses) -> list[int]:
 
 def _evidence(statuses: Statuses, calls: Calls) -> dict[str, str]:
     waiting = waiting_ranks(statuses)
-    return ranks.evidence({rank: _where(status, calls.get(rank), rank in waiting) for rank, status in statuses.items()})
+    lines = {rank: _where(status, calls.get(rank), rank in waiting) for rank, status in statuses.items()}
+    if not calls and any(len(status.enqueued) > 1 for status in statuses.values()):
+        for rank, others in awaited_ranks(statuses).items():
+            lines[rank] = f"behind {ranks.named(sorted(others))}: {lines[rank]}"
+    return ranks.evidence(lines)
 
 
 def _where(status: RankStatus, call: IssuedCollective | None, waits: bool) -> str:

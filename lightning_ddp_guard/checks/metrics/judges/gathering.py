@@ -18,6 +18,8 @@ class GlobalSum(Frozen):
 
 class SummedKeys(Record):
     made_global: Mapping[str, GlobalSum]
+    own_totals: Mapping[str, float] | None = None  # of a rank that has tensor-parallel peers
+    peers: int = 1
 
 
 @judges(SummedKeys, DoubleSyncedMetric)
@@ -27,6 +29,11 @@ def judge_sums(records: Sequence[SummedKeys], settings: Settings) -> Outcomes:
         values = [value for value in column if value is not None]
         if len(column) == len(records) and not (values and rules.differ(values)):
             yield rules.double_synced(name, len(records), first.made_at, first.logged_at)
+    peers = records[0].peers
+    for name in (name for name in records[0].own_totals or () if name not in records[0].made_global):
+        totals = [(record.own_totals or {}).get(name) for record in records]
+        if None not in totals and all(len(alike) % peers == 0 for alike in ranks.groups(totals).values()):
+            yield rules.summed_over_peers(name, peers, settings.words)
 
 
 class Part(Frozen):

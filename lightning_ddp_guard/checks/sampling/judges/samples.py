@@ -121,7 +121,7 @@ def twins(heads: Sequence[Keys], distinct: int) -> dict[int, str] | None:
     ]
     if 2 * sum(map(len, alike)) <= len(heads):
         return None
-    return {rank: f"the same first {length} samples as rank {group[0]}" for group in alike for rank in group}
+    return {rank: f"the same first {length} samples as {ranks.named(group[:1])}" for group in alike for rank in group}
 
 
 def same_sets(seen: Sequence[Samples]) -> dict[int, str] | None:

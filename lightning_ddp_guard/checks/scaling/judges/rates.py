@@ -119,7 +119,7 @@ def judge_rates(records: Sequence[Rates], settings: Settings) -> Outcomes:
 
 def _without_reference(first: Rates, world: int, batch: float, words: Wording) -> Outcomes:
     if world == 1:
-        yield Undecided(UnscaledLr, "there is one process, and no reference")
+        yield Undecided(UnscaledLr, "no ranks split the data between them, and there is no reference")
     elif first.resumed_at is None:
         yield Undecided(UnscaledLr, f"it needs a reference: {words.reference}")
     else:

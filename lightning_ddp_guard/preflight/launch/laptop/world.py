@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import multiprocessing
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -9,6 +10,8 @@ from types import SimpleNamespace
 import torch.multiprocessing as mp
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lightning_ddp_guard.frameworks import mesh_strategy
+from lightning_ddp_guard.preflight.launch.laptop import shapes
 from lightning_ddp_guard.preflight.launch.laptop.aliases import replace_everywhere
 from lightning_ddp_guard.preflight.launch.laptop.devices import change_arguments
 from lightning_ddp_guard.preflight.record import variables
@@ -25,10 +28,8 @@ class World:
 
     def declare(self, devices: object, nodes: object = 1) -> None:
         """As a Trainer or Fabric takes them."""
-        if isinstance(devices, str):
-            devices = devices.strip(", ").split(",") if "," in devices else int(devices) if devices.isdigit() else None
-        count = len(devices) if isinstance(devices, Sequence) else devices
-        if isinstance(count, int) and isinstance(nodes, int) and count * nodes > 1 and not self._follows_the_machine():
+        count = _count(devices)
+        if count and isinstance(nodes, int) and count * nodes > 1 and not self._follows_the_machine():
             self.declared = max(self.declared or 0, count * nodes)
 
     def shrink(self, asked: int, owners: Sequence[object] = ()) -> None:
@@ -37,6 +38,22 @@ class World:
             self.declare(asked)
             self._asked.add(asked)
             variables.rewrite(variables.WORLD_SIZE, asked, self._seat.world_size, owners)
+
+    def fit_mesh(self, asked: Sequence[int]) -> tuple[int, ...]:
+        fitted = shapes.fit(asked, self._seat.world_size)
+        self.declare(math.prod(asked))
+        if math.prod(asked) > self._seat.world_size > 1:
+            self.shrink(math.prod(asked))
+        for old, new in zip(asked, fitted):
+            if old != new:
+                variables.rewrite(variables.MESH_SIZE, old, new)
+        return fitted
+
+    def fit_strategy(self, asked: object, devices: object, nodes: object) -> object | None:
+        """None for one that makes no mesh."""
+        return mesh_strategy.refitted(
+            asked, _count(devices) or self._seat.world_size, _count(nodes) or 1, self.fit_mesh
+        )
 
     def _spawn(
         self, fn: Callable[..., object], args: Sequence[object] = (), nprocs: int = 1, *_: object, **__: object
@@ -59,6 +76,13 @@ class World:
         replace_everywhere({mp.spawn: self._spawn, mp.start_processes: self._spawn})
         change_arguments(DistributedSampler, self._fit_a_sampler)
         change_arguments(DataLoader, _fit_a_loader)
+
+
+def _count(devices: object) -> int:
+    """0 where it is left to the machine."""
+    if isinstance(devices, str):
+        devices = devices.strip(", ").split(",") if "," in devices else int(devices) if devices.isdigit() else None
+    return len(devices) if isinstance(devices, Sequence) else max(0, devices) if isinstance(devices, int) else 0
 
 
 def _fit_a_loader(given: dict[str, object]) -> None:
