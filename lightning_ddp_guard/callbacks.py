@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning_ddp_guard import watching
+from lightning_ddp_guard.checks import defaults
 from lightning_ddp_guard.checks.batchnorm.settings import BatchNormSettings
 from lightning_ddp_guard.checks.families import FAMILIES
 from lightning_ddp_guard.checks.queues.settings import QueueSettings
@@ -38,7 +39,7 @@ class _Guard(Callback):
         hang_timeout: float | None = None,
         on_hang: str | None = None,
     ) -> None:
-        """An option that is not given comes from its variable, such as `DDP_GUARD_FAIL_ON`.
+        """An option that is not given comes from its variable, such as `DDP_GUARD_FAIL_ON`, or pyproject.toml.
 
         Args:
             fail_on: The least severity that stops the job: "error" (the default), "warning" or "never".
@@ -185,13 +186,16 @@ def _plan(guards: Sequence[_Guard]) -> Plan:
     watched, reference = watching.current_request()
     general += [watched] if watching.request else []
     families = {}
+    usual = defaults.by_family(
+        reference or next((g._settings for g in guards if isinstance(g._settings, Reference)), None)
+    )
     for name, family in FAMILIES.items():
         named = [guard for guard in guards if guard._family == name]
         if any(guard._settings != named[0]._settings for guard in named):
             raise ValueError(f"The Trainer has {len(named)} {name} callbacks that disagree. Keep one.")
         if named or general:
             chosen = options.resolve(*(guard._given for guard in named), *general)
-            own = (named[0]._settings if named else None) or (reference if name == LRScalingGuard._family else None)
+            own = (named[0]._settings if named else None) or usual.get(name)
             families[name] = family, Settings(chosen, own)
     whole_run = options.resolve(*(guard._given for guard in guards if guard._family), *general)
     return Plan(whole_run, families)

@@ -9,9 +9,17 @@ from rich.text import Text
 from lightning_ddp_guard.checks import catalog
 from lightning_ddp_guard.core.rule import RULES, rule_named
 from lightning_ddp_guard.preflight import command as preflight
-from lightning_ddp_guard.report import files, html, rules_page, terminal
-from lightning_ddp_guard.report.document import UnreadableReport
+from lightning_ddp_guard.report import command as report
+from lightning_ddp_guard.report import rules_page, terminal
 from lightning_ddp_guard.run import command as run
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"ddp-guard {version('lightning-ddp-guard')}")
+        parser.exit()
 
 
 def _rules(arguments: argparse.Namespace) -> int:
@@ -40,30 +48,9 @@ def _explain(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _report(arguments: argparse.Namespace) -> int:
-    source = arguments.path
-    try:
-        source = files.locate(source)
-        report = files.read_json(source)
-    except (UnreadableReport, ValueError, ImportError) as error:
-        terminal.show(terminal.remark(f"cannot read {source}: {error}."))
-        return 2
-    terminal.show(*terminal.report_text(report), file=sys.stdout)
-    if arguments.html or arguments.output:
-        target = arguments.output or f"{source.removesuffix('.json')}.html"
-        try:
-            if files.same_file(source, target):
-                raise ValueError("that is the report itself")
-            files.replace_file(target, html.render(report))
-        except (OSError, ValueError, ImportError) as error:
-            terminal.show(terminal.remark(f"cannot write {target}: {error}."))
-            return 2
-        terminal.show(terminal.remark(f"wrote {target}"))
-    return int(any(finding.at_least(arguments.fail_on) for finding in report.findings))
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ddp-guard", description="Find the silent faults of multi-GPU jobs.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     check = commands.add_parser("check", help="prove a GPU script right on this machine's CPU, in a minute")
     preflight.add_check_arguments(check)
@@ -80,12 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="say what a rule measures and how to fix what it finds")
     explain.add_argument("rule", metavar="RULE")
     explain.set_defaults(run=_explain)
-    report = commands.add_parser("report", help="print a report; exit 1 if it holds an error, 2 if unreadable")
-    report.add_argument("path", metavar="PATH", help="report.json, its folder, or the run's log folder")
-    report.add_argument("--html", action="store_true", help="also write the HTML page beside the JSON")
-    report.add_argument("-o", "--output", metavar="FILE", help="write the HTML page here")
-    report.add_argument("--fail-on", type=str.lower, choices=["error", "warning"], default="error", help="what exits 1")
-    report.set_defaults(run=_report)
+    reports = commands.add_parser("report", help="sum up the runs under a folder; exit 1 if a latest one has an error")
+    report.add_arguments(reports)
+    reports.set_defaults(run=report.run)
     return parser
 
 

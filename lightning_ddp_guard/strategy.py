@@ -32,7 +32,7 @@ class _Guarded(_Base):
         on_hang: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """An option that is not given comes from its variable. Other arguments are `DDPStrategy`'s.
+        """An option that is not given comes from its variable, or pyproject.toml. Other arguments are `DDPStrategy`'s.
 
         Args:
             fail_on: The least severity that stops the job: "error" (the default), "warning" or "never".

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from lightning_ddp_guard.checks import catalog  # noqa: F401  (the options name rules)
+from lightning_ddp_guard.checks import catalog, defaults  # noqa: F401  (the options name rules)
 from lightning_ddp_guard.checks.scaling.reference import Reference
-from lightning_ddp_guard.core import options, parsing
+from lightning_ddp_guard.core import config, options
 
 if TYPE_CHECKING:
     from lightning_ddp_guard.frameworks.loop.session import Session
 
-MARKER_VARIABLE = "DDP_GUARD_RUN_MARKER"  # a file that tells `ddp-guard run` that a rank was watched
+MARKER_VARIABLE = f"{config.RUN_PREFIX}MARKER"  # a file that tells `ddp-guard run` that a rank was watched
 
 
 @dataclass
@@ -51,7 +51,7 @@ def watch(
     """Guard this script's training, in plain DDP, Fabric, Accelerate, transformers or a Lightning Trainer.
 
     Call it on every rank, before the model is wrapped. An option that is not given comes from its variable, such as
-    `DDP_GUARD_FAIL_ON`.
+    `DDP_GUARD_FAIL_ON`, or else from `[tool.ddp-guard]` in pyproject.toml.
 
     Args:
         fail_on: The least severity that stops the job: "error" (the default), "warning" or "never".
@@ -61,7 +61,7 @@ def watch(
         every_n_steps: Batches between audits. By default 100, or more where audits prove costly.
         hang_timeout: Seconds without progress before a hang is diagnosed. By default 120.
         on_hang: What to do about a stalled rank: "report" (the default) or "abort".
-        reference_lr: The peak rate that worked, or one for each optimizer.
+        reference_lr: The peak learning rate that worked, or one for each optimizer.
         reference_batch_size: The global batch that it worked at.
     """
     given = options.parse_given(
@@ -74,19 +74,8 @@ def watch(
         on_hang=on_hang,
     )
     if not options.switched_off():
-        turn_on(given, parse_reference(reference_lr, reference_batch_size))
-
-
-def parse_reference(rate: object, batch_size: object) -> Reference | None:
-    """Each from its variable, where it is not given."""
-    if rate is None:
-        rate = parsing.items("reference_lr", os.environ.get("DDP_GUARD_REFERENCE_LR", "")) or None
-    if batch_size is None:
-        batch_size = os.environ.get("DDP_GUARD_REFERENCE_BATCH_SIZE", "").strip() or None
-    if (rate is None) != (batch_size is None):
-        missing = "reference_lr" if rate is None else "reference_batch_size"
-        raise ValueError(f"{missing} is missing. Give both reference_lr and reference_batch_size, or neither.")
-    return Reference.parse(rate, batch_size, "auto")
+        defaults.by_family(reference := defaults.reference(reference_lr, reference_batch_size))  # a typo fails here
+        turn_on(given, reference)
 
 
 def turn_on(given: Mapping[str, object], reference: Reference | None) -> Request:

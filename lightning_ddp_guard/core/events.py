@@ -132,6 +132,12 @@ class TrainingLoadersReady(OnRequest):
     """They are new, and their lengths are known."""
 
 
+class BatchIsAwaited(OnRequest):
+    """Before and after the loop fetches a training batch."""
+
+    done: bool
+
+
 class BatchDelivered(OnRequest):
     """A training batch, still on the host, before anything has changed it in place."""
 

@@ -50,6 +50,11 @@ class Finding:
     def at_least(self, severity: Severity) -> bool:
         return SEVERITIES.index(self.severity) >= SEVERITIES.index(severity)
 
+    @property
+    def grade(self) -> str:
+        """Its severity as people read it."""
+        return "repaired" if self.repaired else "note" if self.severity == "info" else self.severity
+
     def covers(self, rule: str, subject: str) -> bool:
         return rule == self.rule and subject in (self.subject, *self.subjects)
 

@@ -1,4 +1,4 @@
-"""The options of the strategy and the callbacks, and the variables that stand in for them."""
+"""The options of the strategy and the callbacks, and how those that are given twice are settled."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import cast
 
-from lightning_ddp_guard.core import parsing
+from lightning_ddp_guard.core import config, parsing
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.rule import RULES, Rule, rule_named
 from lightning_ddp_guard.core.text import suggest
 
 DEFAULT_INTERVAL = 100
 OVERRIDES: dict[str, object] = {}  # in the processes of `ddp-guard check`, these beat what the script gives
+MATCHED: set[str] = set()  # the entries of `ignore` whose glob has matched a subject in this process
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,13 @@ class Options:
             name, _, glob = entry.partition(":")
             matches = subject is not None and (subject == glob or fnmatchcase(subject, glob))
             if name in ids and (not glob or matches):
+                MATCHED.add(entry)
                 return True
         return False
+
+    def unmatched(self) -> list[str]:
+        """An entry without a glob keeps its check from running, so there is no telling what it would match."""
+        return [entry for entry in self.ignore if ":" in entry and entry not in MATCHED]
 
     def fails(self, finding: Finding) -> bool:
         return self.fail_on != "never" and finding.at_least("error" if self.fail_on == "error" else "warning")
@@ -87,7 +93,7 @@ def switched_off() -> bool:
 
 
 def parse_given(**arguments: object) -> dict[str, object]:
-    """The arguments that were given, checked. The variables are checked too, so that a typo fails early."""
+    """The arguments that were given, checked. So are the variables and the file, so that a typo fails early."""
     given = {name: _PARSERS[name](name, value) for name, value in arguments.items() if value is not None}
     if not switched_off():
         resolve(given)
@@ -95,12 +101,11 @@ def parse_given(**arguments: object) -> dict[str, object]:
 
 
 def resolve(*layers: Mapping[str, object]) -> Options:
-    """The first layer that gives an option wins, then its variable. Lists of ignored rules add up."""
+    """The first layer that gives an option wins, then its variable, then the file. Lists of ignored rules add up."""
     values: dict[str, object] = {}
     for name, parse in _PARSERS.items():
-        variable = f"DDP_GUARD_{name.upper()}"
         if given := [layer[name] for layer in (OVERRIDES, *layers) if name in layer]:
             values[name] = sum(cast(list[tuple[str, ...]], given), ()) if name == "ignore" else given[0]
-        elif os.environ.get(variable, "").strip():
-            values[name] = parse(variable, os.environ[variable])
+        elif found := config.look_up(name):
+            values[name] = parse(*found)
     return Options(**values)  # type: ignore[arg-type]  # each parser gives its field's type

@@ -4,17 +4,29 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from urllib.parse import quote, unquote
 
 _SECRET_WORDS = {"key", "apikey", "token", "secret", "password", "passwd", "pwd", "pin", "auth"}
 _SECRET_STEMS = ("secret", "passw", "credential", "apikey", "authoriz", "passphrase")
+_PASSWORD, _QUERY = re.compile(r"://[^/:]*:(.*?)@[^@]*?(?=::|$)"), re.compile(r"://[^?]*\?([^/]*=.*)")
 
 
 def printable(text: str) -> str:
     """Escape control and direction characters, so that a name cannot drive the terminal."""
+    if text.isprintable():
+        return text
     return "".join(
         char.encode("unicode_escape").decode() if unicodedata.category(char) in ("Cc", "Cf", "Cs") else char
         for char in text
     )
+
+
+def without_secrets(text: str, url: str) -> str:
+    """Masks the password and the query of `url`, wherever the text quotes them."""
+    for secret in filter(None, (*_PASSWORD.findall(url), *_QUERY.findall(url))):
+        for form in (secret, unquote(secret), quote(secret, safe="")):
+            text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", "***", text)
+    return text
 
 
 def shorten(text: str, limit: int) -> str:

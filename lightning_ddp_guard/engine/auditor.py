@@ -88,6 +88,7 @@ class Auditor:
         self._cost.settle([envelope.last_audit for envelope in envelopes])
         messages, goes_on = self._judging.judge(envelopes)
         untold = self._judging.take_untold()
+        self._report.show_life()
         if untold.fatal:
             self._report.record_stop(untold.fatal, stack.users_traceback())
         schedule = self.schedule

@@ -192,7 +192,7 @@ class Loop:
 
     def checkpoint_due(self) -> None:
         # No hook has run since the last audit where one callback saves twice, or two save.
-        if self._checkpoint_audited_at != self.progress.tick:
+        if self._checkpoint_audited_at != self.progress.tick and not self._report.has_stopped:
             self.progress.move("saving a checkpoint")
             self._auditor.audit(Point.CHECKPOINT)
             self._checkpoint_audited_at = self.progress.tick

@@ -1,11 +1,14 @@
 """One stage under the guard: setting it up with the other ranks, and closing it."""
 
-from collections.abc import Callable, Mapping
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
-from lightning_ddp_guard.core import ranks
+from lightning_ddp_guard.core import config, ranks
 from lightning_ddp_guard.core.events import OnRequest, Point
+from lightning_ddp_guard.core.finding import DDPGuardError, Finding
 from lightning_ddp_guard.core.job import Controls, Job
 from lightning_ddp_guard.core.judge import Settings
 from lightning_ddp_guard.core.options import Options
@@ -22,8 +25,12 @@ from lightning_ddp_guard.engine.roster import Roster, failure_from
 from lightning_ddp_guard.engine.schedule import Schedule
 from lightning_ddp_guard.peers import codec
 from lightning_ddp_guard.peers.group import Alone, Peers
+from lightning_ddp_guard.report import terminal
+from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.live import LiveReport
 from lightning_ddp_guard.taps.tap import Account, Taps
+
+_warned: set[str] = set()
 
 
 class Driver(Protocol):
@@ -38,7 +45,9 @@ class Driver(Protocol):
         """Publish such events until `taps` come off, or raise `Unavailable`."""
 
     def default_report_folder(self) -> str: ...
-    def log_counts(self, counts: Mapping[str, float]) -> None: ...
+    def tell_loggers(self, report: Report, news: Sequence[Finding]) -> None:
+        """The counts so far, and these findings. On any thread."""
+
     def kill_other_ranks(self) -> None:
         """Those that this process started."""
 
@@ -49,6 +58,7 @@ class Terms(Frozen):
     options: Mapping[str, Options]
     folder: str
     run_id: str
+    hosts: Mapping[str, str]  # by ranks; a proposal has its own alone
 
 
 class GuardedStage:
@@ -69,18 +79,27 @@ class GuardedStage:
         self._auditor = Auditor(job, self._progress, self._roster, self.peers, report, self.cost)
         self.loop = Loop(job, self._progress, self.bus, self._auditor, self._roster, self.peers, report)
         self._crashed = self._closed = False
+        report.on_news = partial(driver.tell_loggers, report.document)
 
     def begin(self, writes: bool = True) -> None:
         """Without `writes`, the report waits for a finding or for the end."""
         report, own_folder = self.report, self.plan.options.report_dir
         report.folder = report.folder or self._driver.default_report_folder()
+        report.note("status", "running")
+        report.waits_for_a_finding = isinstance(self.peers, Alone) and not (
+            own_folder or self.job.topology.why_no_peers
+        )
+        self._name_misspelt_variables()
         marks = self.plan.marks_without_evidence(self.job)
         report.enter((), [mark for mark in marks if mark[0] not in report.document.checks])
-        proposal = Terms(self.plan.terms(), report.folder, report.document.sections["run"]["id"])
+        proposal = Terms(
+            self.plan.terms(), report.folder, report.document.sections["run"]["id"], {"": socket.gethostname()}
+        )
         if (verdict := self.peers.roll_call(codec.encode(proposal), self._agree)) is None:
             return
         terms = codec.decode(verdict, Terms)
         report.folder, report.document.sections["run"]["id"] = own_folder or terms.folder, terms.run_id
+        report.note("hosts", dict(terms.hosts))
         plan = self.plan.under(terms.options)
         self._auditor.schedule = Schedule(plan.options.every_n_steps)
         for kind, settings in plan.participants(self.job):
@@ -99,7 +118,14 @@ class GuardedStage:
                 " Rank 0's apply, to the checks that every rank has."
             )
         common = {name: o for name, o in first.options.items() if all(name in p.options for p in proposals)}
-        return codec.encode(Terms(common, first.folder, first.run_id))
+        hosts = ranks.groups([proposal.hosts[""] for proposal in proposals])
+        return codec.encode(Terms(common, first.folder, first.run_id, {ranks.label(r): h for h, r in hosts.items()}))
+
+    def _name_misspelt_variables(self) -> None:
+        if config.FOLDER_VARIABLE not in os.environ:  # else a command has named them
+            for warning in [warning for warning in config.misspelt_variables() if warning not in _warned]:
+                _warned.add(warning)
+                self.report.say(warning)
 
     def _make(self, kind: type[Participant], settings: Settings, taps: Taps) -> Participant:
         auditor, controls = self._auditor, self._driver.controls
@@ -130,6 +156,23 @@ class GuardedStage:
             self.report.note_checks_off(reason)
             self.peers.stop_checks(reason)
 
+    def share_error(self, error: BaseException) -> DDPGuardError | None:
+        """That ends the stage on this rank. Returns the guard's own error where that is the real cause."""
+        if not isinstance(error, SystemExit) or error.code:
+            self.report.end_as("failed")
+        return self.peers.share_error(error)
+
+    def _note_unmatched_ignores(self) -> None:
+        """One that matched in an earlier stage, perhaps in another process, has matched."""
+        chosen = (settings.options for _, settings in self.plan.families.values())
+        unmatched = {entry for options in chosen for entry in options.unmatched()}
+        before = self.report.document.sections.get("unmatched_ignores")
+        if unmatched or before:
+            self.report.note("unmatched_ignores", sorted(unmatched if before is None else unmatched & set(before)))
+        if before is None and not self.report.has_stopped:
+            for note in terminal.unmatched_ignores(self.report.document):
+                self.report.say(note)
+
     def close(self) -> None:
         if self._closed:
             return
@@ -138,17 +181,17 @@ class GuardedStage:
         self._progress.ending = self._progress.ending or "finished"
         self.taps.contain(self.peers.judge_what_came_late)()
         report.note("cost", self.cost.added_to(report.document.sections.get("cost", {}), self._auditor.schedule))
-        slow = self._auditor.folder_is_slow
+        slow, has_compared = self._auditor.folder_is_slow, isinstance(self.peers, Peers) and self.loop.has_run
         if not slow:  # the watchdog may yet learn why the stage ended
             self.peers.close(rank_zero_is_slow=False)
-        written = bool(report.folder) and report.write(final=True)
+        if has_compared:
+            self._note_unmatched_ignores()
+        report.end_as("failed" if self.job.terminating else "finished")
+        written = report.write(final=True)
         if slow:
             self.peers.close(rank_zero_is_slow=True)
         found = report.document.severity_counts()
-        if report.folder and (
-            found["error"] or found["warning"] or (isinstance(self.peers, Peers) and self.loop.has_run)
-        ):
-            counts = {"errors": found["error"], "warnings": found["warning"], "notes": found["info"]}
-            self._driver.log_counts({f"ddp_guard/{name}": float(count) for name, count in counts.items()})
+        if report.folder and (found["error"] or found["warning"] or has_compared):
+            self._driver.tell_loggers(report.document, ())
             if not report.has_stopped:  # then the finding stays the last word
                 report.say(summary.closing_line(report.document, report.path if written else None))

@@ -25,7 +25,7 @@ class RunFacts(Frozen):
         groups = [group for optimizer in job.optimizers for group in optimizer.param_groups]
         # As configured, since a warm-up has lowered the current ones.
         rates = [group.get("max_lr", group.get("initial_lr", group.get("lr"))) for group in groups]
-        distinct = list(dict.fromkeys(float(rate) for rate in rates if rate is not None and rate > 0))
+        distinct = list(dict.fromkeys(float(rate) for rate in rates if rate is not None and 0 < rate < math.inf))
         shards = None if job.topology.why_unknown else len(job.topology.data)
         total = local and shards and local * shards * window
         return cls(local, window, total, steps if math.isfinite(steps) else None, distinct[:8], shards)
@@ -40,7 +40,7 @@ class RunFacts(Frozen):
         if self.steps_an_epoch:
             parts.append(f"{plural(self.steps_an_epoch, 'step')} an epoch")
         if self.rates:
-            parts.append(f"rate {first_few([f'{rate:.3g}' for rate in self.rates])}")
+            parts.append(f"learning rate {first_few([f'{rate:.3g}' for rate in self.rates])}")
         return ", ".join(parts)
 
 

@@ -80,6 +80,7 @@ class Watchdog:
 
     def _lead(self) -> None:
         heartbeat = self._heartbeat
+        self._report.show_life()
         if heartbeat.world_size > ALWAYS_READ_UP_TO and not (heartbeat.own.idle or heartbeat.own.ending):
             return
         statuses = heartbeat.read(range(1, heartbeat.world_size))
@@ -91,6 +92,8 @@ class Watchdog:
         found = self.diagnose(statuses)
         news = self._report.enter(found.findings, stopping=bool(found.fatal))
         lost = any(status.state == "dead" for status in statuses.values())
+        if lost:
+            self._report.end_as("failed")
         if news or found.fatal or (lost and not self.disbanded):
             self._report.record_stop(found.fatal)
             self._post(Notice(news, found.fatal, rank_lost=lost))
@@ -100,6 +103,7 @@ class Watchdog:
     def _tell_of_endings(self, statuses: Mapping[int, RankStatus]) -> None:
         if (notice := self._errors.notice(statuses, grace=2 * self._heartbeat.period)) and (error := notice.raised):
             if not error.is_exit:
+                self._report.end_as("failed")
                 self._report.note("exception", {"rank": error.rank, "type": error.type, "where": error.where})
             self._report.write(page=True)  # a launcher is about to kill this rank
             if notice.raised_alone:
@@ -156,6 +160,8 @@ class Watchdog:
         found = diagnose(statuses)
         if found.fatal or not all(map(report.has, found.findings)):
             time.sleep(min(1, 0.15 * (heartbeat.rank - 1)))
+            if statuses[0].state == "dead":
+                report.end_as("failed")
             report.speaks = not report.is_on_disk(found.findings[0])
             report.enter(found.findings, stopping=bool(found.fatal))
             report.record_stop(found.fatal)

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Sequence
 
+from lightning_ddp_guard.checks import defaults
 from lightning_ddp_guard.core.options import parse_given
 from lightning_ddp_guard.preflight import rules  # noqa: F401  (registers them)
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun
 from lightning_ddp_guard.preflight.launch.options import CheckOptions, ParityOptions, UserScript
-from lightning_ddp_guard.watching import parse_reference
 
 
 def assert_parity(
@@ -65,7 +65,7 @@ def assert_check(
     from lightning_ddp_guard.preflight.questions import ask_all
 
     script = _script("assert_check", job, args)
-    reference = parse_reference(reference_lr, reference_batch_size)
+    reference = defaults.reference(reference_lr, reference_batch_size)
     asked = CheckOptions(world_size, parse_given(ignore=ignore), reference, may_shorten=steps is None)
     steps = ParityOptions.steps if steps is None else steps
     options = _options(ranks, steps, accelerator, timeout, False, ignore_metrics, keep_precision)

@@ -7,10 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 
+from lightning_ddp_guard.core.text import without_secrets
 from lightning_ddp_guard.preflight import rules  # noqa: F401  (registers them)
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun
 from lightning_ddp_guard.preflight.launch.options import ACCELERATORS, CheckOptions, ParityOptions, UserScript
-from lightning_ddp_guard.report import files, html, terminal
+from lightning_ddp_guard.report import files, folder, html, run, terminal
+from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.run import flags
 
 _EXIT_CODES = {"match": 0, "mismatch": 1, "inconclusive": 3}
@@ -76,20 +78,31 @@ def _script_and_options(arguments: argparse.Namespace, threads: int) -> tuple[Us
     )
 
 
+def _signed(report: Report, script: UserScript, started: str) -> Report:
+    report.sections |= run.new_sections(report.world_size, str(script.target)) | {
+        "status": "finished",
+        "started": started,
+    }
+    return report
+
+
 def parity(arguments: argparse.Namespace) -> int:
+    started = run.now()
+
     def compare(script: UserScript, options: ParityOptions, progress: Progress) -> int:
         from lightning_ddp_guard.preflight.verdict import check
 
         outcome = check(script, options, progress)
         terminal.show(*outcome.texts(), file=sys.stdout)
         if arguments.json:
-            files.write_json(outcome.report(), arguments.json)
+            files.write_json(_signed(outcome.report(), script, started), arguments.json)
         return _EXIT_CODES[outcome.verdict]
 
     return _run(arguments, compare)
 
 
 def check(arguments: argparse.Namespace) -> int:
+    started = run.now()
     try:
         _, given, reference = flags.parse(arguments)
         asked = CheckOptions(arguments.world_size, given, reference, may_shorten=arguments.steps is None)
@@ -102,11 +115,11 @@ def check(arguments: argparse.Namespace) -> int:
 
         answers = ask_all(script, options, asked, progress)
         terminal.show(*answers.texts(), file=sys.stdout)
+        report = _signed(answers.report(), script, started)
         if arguments.json:
-            files.write_json(answers.report(), arguments.json)
-        if folder := answers.options.report_dir:
-            files.write_json(answers.report(), files.inside(folder, files.JSON_NAME))
-            files.replace_file(files.inside(folder, files.HTML_NAME), html.render(answers.report()))
+            files.write_json(report, arguments.json)
+        if answers.options.report_dir:
+            folder.save(report, answers.options.report_dir, run.now(), html.render(report))
         return answers.exit_code()
 
     return _run(arguments, ask)
@@ -126,7 +139,14 @@ def _run(arguments: argparse.Namespace, act: Callable[[UserScript, ParityOptions
     try:
         return act(script, options, lambda message: _say(f"[{time.monotonic() - start:3.0f} s] {message}"))
     except (CouldNotRun, OSError, KeyboardInterrupt) as error:
-        _say(f"could not run: {str(error) or 'interrupted.'}")
+        message = f"could not run: {str(error) or 'interrupted.'}"
+        for url in (
+            arguments.json,
+            *(getattr(arguments, "report_dir", None) or ()),
+            os.environ.get("DDP_GUARD_REPORT_DIR"),
+        ):
+            message = without_secrets(message, url or "")
+        _say(message)
         return _COULD_NOT_RUN
     finally:
         signal.signal(signal.SIGTERM, on_terminate)

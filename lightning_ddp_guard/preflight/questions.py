@@ -31,7 +31,8 @@ def ask_all(script: UserScript, options: ParityOptions, asked: CheckOptions, pro
         parity = _parity(launcher, options, runtime, asked.may_shorten and runtime.first.is_slow, progress)
         resume = resuming.ask(launcher, runtime.rehearsal, runtime.ranks, progress)
     chosen = guard_options.resolve(asked.given, {"fail_on": "warning"})
-    ignored = (*chosen.ignore, *runtime.first.ignored)
+    ignored = tuple(dict.fromkeys((*chosen.ignore, *runtime.first.ignored)))
+    guard_options.MATCHED.update(runtime.first.matched)
     return Answers(launcher.ranks, world_size, replace(chosen, ignore=ignored), rules, parity, resume, failure)
 
 

@@ -64,6 +64,7 @@ class Runtime:
             "", [self._for_a_short_run(f) for f in (report.findings if report else ()) if self._stands(f)], marks
         )
         answer.skip(scaling.ScalingEfficiency.id, "the run is too short to measure gradient noise")
+        answer.skip(hangs.SlowRank.id, "this machine says nothing of the real job's speed")
         if self._left_waiting and self._left_waiting.failure and not any(rank.hung for rank in self.ranks):
             done = [rank.rank for rank in self.ranks if not rank.failure]
             answer.findings.append(hangs.left_waiting(done, self._left_waiting.rank, self._left_waiting.failure.line))
@@ -78,7 +79,7 @@ class Runtime:
     def _stands(self, finding: Finding) -> bool:
         """On a CPU, a rank that evaluates alone keeps the others waiting."""
         slow = finding.rule == hangs.StalledRank.id and not any(rank.hung for rank in self.ranks)
-        return not slow and finding.rule != scaling.ScalingEfficiency.id
+        return not slow and finding.rule not in (scaling.ScalingEfficiency.id, hangs.SlowRank.id)
 
     def _for_a_short_run(self, finding: Finding) -> Finding:
         if finding.rule == RepeatedEpochOrder.id and self.first.epochs_are_made_up:

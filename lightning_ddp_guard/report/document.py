@@ -4,11 +4,16 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from lightning_ddp_guard.core.finding import SEVERITIES, Finding, Severity
+from lightning_ddp_guard.core.text import shorten
 from lightning_ddp_guard.report import folding
 
 SCHEMA = 1
 MAX_FINDINGS_PER_RULE = 10
+MAX_DEPTH = 32
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 STATUSES = ("skipped", "passed", "fired", "crashed")  # a later one replaces an earlier one
 
 
@@ -66,13 +71,13 @@ class Report:
     def stories(self) -> list[tuple[Finding, list[Finding]]]:
         """Each cause with its effects, the gravest story first."""
         told: list[tuple[Finding, list[Finding]]] = []
+        first_with: dict[str, int] = {}  # by rule
         for finding in self.findings:
-            for cause, effects in told:
-                if finding.caused_by in {known.rule for known in (cause, *effects)}:
-                    effects.append(finding)
-                    break
+            if (place := first_with.get(finding.caused_by, len(told))) < len(told):
+                told[place][1].append(finding)
             else:
                 told.append((finding, []))
+            first_with[finding.rule] = min(place, first_with.get(finding.rule, place))
         return sorted(told, key=lambda story: -SEVERITIES.index(_gravest(story[0], *story[1])))
 
     def to_dict(self) -> dict[str, object]:
@@ -89,19 +94,41 @@ class Report:
                 f"it has schema {stored['schema']}, from a newer release; this one reads up to schema"
                 f" {SCHEMA}. Upgrade lightning-ddp-guard"
             )
-        sections = dict(stored)
-        del sections["schema"]
+        _check_values(stored)
         try:
-            findings = [_checked(Finding.from_dict(entry)) for entry in sections.pop("findings")]
-            checks = {
-                rule: {**check, "status": str(check["status"]), "reason": str(check.get("reason", ""))}
-                for rule, check in sections.pop("checks").items()
-            }
-            return cls(int(sections.pop("world_size")), findings, checks, sections)
-        except KeyError as error:
-            raise UnreadableReport(f"it lacks the field {error}") from None
-        except (TypeError, AttributeError, ValueError) as error:
-            raise UnreadableReport(f"a field is missing or of the wrong type ({error})") from None
+            known = msgspec.convert(stored, _Stored)
+        except msgspec.ValidationError as error:
+            raise UnreadableReport(f"a field is missing or of the wrong type ({shorten(str(error), 200)})") from None
+        checks = {rule: stored["checks"][rule] | {"reason": check.reason} for rule, check in known.checks.items()}
+        sections = {name: v for name, v in stored.items() if name not in ("schema", "world_size", "findings", "checks")}
+        return cls(known.world_size, known.findings, checks, sections)
+
+
+class _Check(msgspec.Struct):
+    status: str
+    reason: str = ""
+
+
+class _Stored(msgspec.Struct):
+    """The fields that readers count on."""
+
+    world_size: int
+    findings: list[Finding]
+    checks: dict[str, _Check]
+    status: str = ""
+    started: str = ""
+    updated: str = ""
+    hosts: dict[str, str] = {}
+    run: dict[str, object] = {}
+
+
+def _check_values(value: object, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise UnreadableReport(TOO_DEEP)
+    if isinstance(value, int | float) and not abs(value) < 1e300:
+        raise UnreadableReport("it holds a number that is infinite, too large or NaN")
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_values(part, depth + 1)
 
 
 def _gravest(*findings: Finding) -> Severity:
@@ -113,9 +140,3 @@ def _supersedes(new: Finding, known: Finding) -> bool:
         return new.repaired or new.at_least("warning")
     # A note is a running measurement, so the latest one stands.
     return not known.at_least(new.severity) or (new.severity == known.severity == "info" and not new.repaired)
-
-
-def _checked(finding: Finding) -> Finding:
-    if finding.severity not in SEVERITIES:
-        raise ValueError(f"severity {finding.severity!r} is not one of {', '.join(SEVERITIES)}")
-    return finding

@@ -5,12 +5,14 @@ import posixpath
 import uuid
 from contextlib import suppress
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
-from lightning_ddp_guard.report.document import Report, UnreadableReport
+from lightning_ddp_guard.report.document import TOO_DEEP, Report, UnreadableReport
 
 JSON_NAME = "report.json"
 HTML_NAME = "report.html"
+MAX_BYTES = 256 << 20
 
 
 def inside(folder: str, name: str) -> str:
@@ -39,31 +41,33 @@ def replace_file(url: str, text: str) -> None:
         raise
 
 
+def as_json(report: Report) -> str:
+    return json.dumps(report.to_dict(), indent=1) + "\n"
+
+
 def write_json(report: Report, url: str) -> None:
-    replace_file(url, json.dumps(report.to_dict(), indent=1) + "\n")
-
-
-def locate(url: str) -> str:
-    """The report that a path means: the file itself, or the one in a report folder or a log folder."""
-    filesystem, path = url_to_fs(url)
-    if not filesystem.isdir(path):
-        return url
-    nested = f"ddp_guard/{JSON_NAME}"
-    return inside(url, nested if filesystem.exists(inside(path, nested)) else JSON_NAME)
+    replace_file(url, as_json(report))
 
 
 def read_json(url: str) -> Report:
+    return read_from(*url_to_fs(url))
+
+
+def read_from(filesystem: AbstractFileSystem, path: str) -> Report:
     try:
-        filesystem, path = url_to_fs(url)
+        if (filesystem.size(path) or 0) > MAX_BYTES:
+            raise UnreadableReport(f"it is larger than {MAX_BYTES >> 20} MB, which no report is")
         stored = json.loads(filesystem.cat_file(path))
     except FileNotFoundError:
         raise UnreadableReport("there is no such file") from None
-    except OSError as error:
-        raise UnreadableReport(str(error)) from None
     except json.JSONDecodeError as error:
         raise UnreadableReport(
             f"it is truncated or not JSON ({error.msg}: line {error.lineno}, column {error.colno})"
         ) from None
     except UnicodeDecodeError:
         raise UnreadableReport("it is not a text file") from None
+    except RecursionError:
+        raise UnreadableReport(TOO_DEEP) from None
+    except (OSError, ValueError) as error:
+        raise UnreadableReport(str(error)) from None
     return Report.from_dict(stored)

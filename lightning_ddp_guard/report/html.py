@@ -1,13 +1,15 @@
 """The self-contained HTML page."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from lightning_ddp_guard.core.text import plural, printable
+from lightning_ddp_guard.report import run, terminal
 from lightning_ddp_guard.report.document import Report
-from lightning_ddp_guard.report.terminal import place_of, tally
+from lightning_ddp_guard.report.folder import StoredRun
 
 if TYPE_CHECKING:
     import jinja2
@@ -35,6 +37,8 @@ def _verdict(report: Report) -> tuple[str, str]:
             return severity, f"{plural(found[severity], severity)} found"
     if isinstance(ended := report.sections.get("exception"), dict):
         return "error", f"Rank {ended.get('rank')} raised {ended.get('type')}"
+    if (status := report.sections.get("status")) in ("running", "failed"):
+        return ("error", "The job failed") if status == "failed" else ("warning", "No fault found so far")
     return ("good", "No fault found") if report.status_counts()["passed"] else ("warning", "Nothing was checked")
 
 
@@ -99,15 +103,25 @@ def _template() -> "jinja2.Template":
     return environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
 
 
-def render(report: Report) -> str:
+def _view(report: Report, title: str) -> dict[str, object]:
     tone, verdict = _verdict(report)
-    tables = {name: report.sections.get(name) for name in ("parity", "exception", "run", "cost")}
-    return _template().render(
-        report=report,
-        tone=tone,
-        verdict=verdict,
-        tally=f"{plural(report.world_size, 'rank')}; {tally(report)}",
-        picture=_picture(report),
-        place_of=place_of,
-        tables={name: _rows(table) for name, table in tables.items() if isinstance(table, dict)},
-    )
+    tables = {name: report.sections.get(name) for name in ("parity", "exception", "run", "hosts", "cost")}
+    return {
+        "report": report,
+        "title": title,
+        "tone": tone,
+        "verdict": verdict,
+        "headline": terminal.headline(report),
+        "lines": list(filter(None, (run.identity_of(report), *terminal.unmatched_ignores(report)))),
+        "picture": _picture(report),
+        "tables": {name: _rows(table) for name, table in tables.items() if isinstance(table, dict)},
+    }
+
+
+def render_runs(runs: Sequence[StoredRun]) -> str:
+    views = [_view(one.report, one.title) for one in runs if one.report]
+    return _template().render(runs=views, place_of=terminal.place_of)
+
+
+def render(report: Report) -> str:
+    return render_runs([StoredRun("", True, report)])

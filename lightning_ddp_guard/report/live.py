@@ -2,16 +2,20 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 
 from lightning_ddp_guard.core.finding import Finding
-from lightning_ddp_guard.report import files, html, stop, terminal
+from lightning_ddp_guard.core.text import without_secrets
+from lightning_ddp_guard.report import files, html, run, stop, terminal
+from lightning_ddp_guard.report import folder as folders
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.for_parent import ReportForParent
 
 Mark = tuple[str, str, str]  # a rule, its status and the reason
 SECONDS_IN_PASSING = 0.25  # that a running job waits for a write; a slower one goes on behind its back
 SECONDS_TO_WRITE = 60  # at a stop, and at the end
+SECONDS_BETWEEN_SIGNS_OF_LIFE = (2, 30)  # a tenth of the run's age, within these
 
 
 class LiveReport:
@@ -22,6 +26,10 @@ class LiveReport:
         self.folder = folder
         self.speaks = speaks
         self.folder_is_slow = self.has_stopped = False
+        self.waits_for_a_finding = False  # it leaves no file without one
+        self.on_news: Callable[[Sequence[Finding]], None] = lambda _: None  # called where this rank speaks
+        self._began, self._latest_since, self._is_latest = time.monotonic(), run.now(), True
+        self._written_at: float | None = None
         self._unprinted: list[Finding] = []
         self._for_parent = for_parent
         self._lock = threading.RLock()
@@ -31,7 +39,21 @@ class LiveReport:
 
     @property
     def path(self) -> str:
-        return files.inside(self.folder, files.JSON_NAME)
+        """For the user to read."""
+        latest = files.inside(self.folder, files.JSON_NAME)
+        return without_secrets(latest if self._is_latest else folders.own_file(self.folder, self.document), self.folder)
+
+    def end_as(self, status: run.Status) -> None:
+        """The first cause stands."""
+        if self.document.sections["status"] == "running":
+            self.note("status", status)
+
+    def show_life(self) -> None:
+        """Write again now and then, without waiting, so that `updated` tells a killed job from a running one."""
+        least, most = SECONDS_BETWEEN_SIGNS_OF_LIFE
+        if (last := self._written_at) and time.monotonic() - last > min(max((last - self._began) / 10, least), most):
+            if self.document.sections["status"] == "running":
+                self.write(waits=False)
 
     def has(self, finding: Finding) -> bool:
         return any(_tells(known, finding) for known in list(self.document.findings))
@@ -52,16 +74,24 @@ class LiveReport:
                 grown = [terminal.grown_text(f, before[_identity(f)]) for f in loud if _identity(f) in before]
                 terminal.show(*terminal.news_text([f for f in loud if _identity(f) not in before]), *grown)
             self.write()
+            self._pass_on(loud)
         return news
+
+    def _pass_on(self, findings: Sequence[Finding]) -> None:
+        if self.speaks and findings:
+            self.on_news(findings)
 
     def record_stop(self, fatal: Sequence[Finding], frames: Sequence[str] = ()) -> None:
         """Have the report on disk and the finding printed, before any rank raises."""
         with self._lock:
             self.document.sections["run"]["stopped_by"] = [[finding.rule, finding.subject] for finding in fatal]
             is_news, self.has_stopped = bool(fatal) and not self.has_stopped, self.has_stopped or bool(fatal)
+            if fatal:
+                self.end_as("stopped")
         written = self.write(final=True)
         if is_news:
             stop.print_no_traceback_for(fatal)
+            self._pass_on(self._unprinted)
         if is_news and self.speaks:
             terminal.show(
                 *stop.stop_text(self.document, fatal, self._unprinted, self.path if written else None, frames)
@@ -77,14 +107,15 @@ class LiveReport:
 
     def say(self, message: str) -> None:
         if self.speaks:
-            terminal.show(terminal.remark(message))
+            terminal.show(terminal.remark(without_secrets(message, self.folder)))
 
-    def write(self, final: bool = False, page: bool = False) -> bool:
+    def write(self, final: bool = False, page: bool = False, waits: bool = True) -> bool:
         """A `final` write adds the page, and is waited for. Returns whether the report is known to be on disk."""
         with self._lock:
+            self.document.sections["updated"], self._written_at = run.now(), time.monotonic()
             for parent in self._for_parent:
                 parent.write(self.document)
-            if not self.speaks:
+            if not (self.speaks and self.folder) or (self.waits_for_a_finding and not self.document.findings):
                 return False
             page = page or final or bool(self._unwritten and self._unwritten[1])
             self._unwritten = copy.deepcopy(self.document), page
@@ -92,6 +123,8 @@ class LiveReport:
                 self._writer = threading.Thread(target=self._write_latest, name="ddp-guard-writer", daemon=True)
                 self._writer.start()
             writer = self._writer
+        if not waits:
+            return False
         writer.join(SECONDS_TO_WRITE if final else 0 if self.folder_is_slow else SECONDS_IN_PASSING)
         self.folder_is_slow |= writer.is_alive()
         return not (writer.is_alive() or self._write_failed)
@@ -104,9 +137,8 @@ class LiveReport:
                     return
                 (document, page), self._unwritten = self._unwritten, None
             try:
-                files.write_json(document, self.path)
-                if page:
-                    files.replace_file(files.inside(self.folder, files.HTML_NAME), html.render(document))
+                rendered = html.render(document) if page else None
+                self._is_latest = folders.save(document, self.folder, self._latest_since, rendered)
                 self._write_failed = False
             except Exception as error:  # each file system raises its own
                 if not self._warned:
@@ -116,11 +148,10 @@ class LiveReport:
     def is_on_disk(self, finding: Finding) -> bool:
         """Whether another rank has written this finding already."""
         try:
-            stored = files.read_json(self.path)
+            stored = files.read_json(folders.own_file(self.folder, self.document))
         except Exception:
             return False
-        same_run = stored.sections.get("run", {}).get("id") == self.document.sections["run"]["id"]
-        return same_run and any((f.rule, f.subject) == (finding.rule, finding.subject) for f in stored.findings)
+        return any((f.rule, f.subject) == (finding.rule, finding.subject) for f in stored.findings)
 
 
 def _tells(known: Finding, new: Finding) -> bool:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.text import first_few, plural, printable
+from lightning_ddp_guard.report import run
 from lightning_ddp_guard.report.document import Report
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
@@ -19,12 +20,19 @@ def show(*texts: Text, file: TextIO | None = None) -> None:
     """Print in one write, to standard error by default. A closed or full stream is not the job's problem."""
     stream = file or sys.stderr
     with suppress(OSError, ValueError):
-        console = Console(file=stream, soft_wrap=True, force_jupyter=False)
-        with console.capture() as captured:
-            console.print(*texts, sep="\n")
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        stream.write(captured.get().encode(encoding, "backslashreplace").decode(encoding))
+        stream.write(_rendered(texts, stream).encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
+
+
+def _rendered(texts: Sequence[Text], stream: TextIO) -> str:
+    console = Console(file=stream, soft_wrap=True, force_jupyter=False)
+    if console.color_system is None:  # laying out thousands of findings takes seconds
+        return "".join(f"{text.plain}\n" for text in texts)
+    with console.capture() as captured:
+        for text in texts:
+            console.print(text)
+    return captured.get()
 
 
 def remark(message: str) -> Text:
@@ -39,7 +47,7 @@ def place_of(finding: Finding) -> str:
 
 
 def _title(finding: Finding) -> str:
-    return printable(f"{'repaired' if finding.repaired else finding.severity}[{finding.rule}]")
+    return printable(f"{finding.grade}[{finding.rule}]")
 
 
 def finding_text(finding: Finding, effects: Sequence[Finding] = ()) -> Text:
@@ -53,7 +61,7 @@ def finding_text(finding: Finding, effects: Sequence[Finding] = ()) -> Text:
     lines += map(_effect_line, effects)
     lines += [f"  fix: {finding.fix}"] if finding.fix else []
     silence = finding.at_least("warning") and finding.stage not in ("parity", "resume")
-    meant = f'meant? ignore=["{finding.rule}"]      ' if silence else ""
+    meant = f'If this is intended: ignore=["{finding.rule}"]      ' if silence else ""
     lines.append(f"  {meant}more: ddp-guard explain {finding.rule}")
     return Text.assemble(
         "\n",
@@ -98,14 +106,27 @@ def tally(report: Report) -> str:
     return f"{plural(checks['passed'], 'check')} passed, {fired}, {checks['skipped']} skipped{crashed}"
 
 
-def report_text(report: Report) -> list[Text]:
-    texts = [remark(f"{plural(report.world_size, 'rank')}; {tally(report)}")]
+def headline(report: Report) -> str:
+    return f"{run.status_of(report)}; {plural(report.world_size, 'rank')}; {tally(report)}"
+
+
+def unmatched_ignores(report: Report) -> list[str]:
+    entries = report.sections.get("unmatched_ignores")
+    return [f"note: ignore={entry!r} matched nothing." for entry in entries] if isinstance(entries, list) else []
+
+
+def report_text(report: Report, in_full: bool = True) -> list[Text]:
+    """`in_full`: with the rules that were not checked."""
+    checkpoint = report.sections.get("run", {}).get("checkpoint")
+    lines = [headline(report), run.identity_of(report), f"checkpoint: {checkpoint}" if checkpoint else ""]
+    texts = [remark(printable(line)) for line in (*lines, *unmatched_ignores(report)) if line]
     if isinstance(ended := report.sections.get("exception"), dict):
         texts.append(remark(f"rank {ended.get('rank')} raised {ended.get('type')} at {ended.get('where')}"))
     if isinstance(parity := report.sections.get("parity"), dict):
         texts.append(remark(f"parity: {parity.get('verdict')}"))
     texts += [finding_text(cause, effects) for cause, effects in report.stories()]
-    if unchecked := {r: c for r, c in report.checks.items() if c["status"] in ("skipped", "crashed")}:
+    listed = ("skipped", "crashed") if in_full else ("crashed",)
+    if unchecked := {rule: check for rule, check in report.checks.items() if check["status"] in listed}:
         texts.append(Text("\nnot checked:", "bold"))
         texts += [Text(printable(f"  {r}: {c['status']}, {c['reason']}")) for r, c in unchecked.items()]
     return texts

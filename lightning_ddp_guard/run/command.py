@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from lightning_ddp_guard import watching
-from lightning_ddp_guard.core import options
+from lightning_ddp_guard.core import config, options
 from lightning_ddp_guard.report import terminal
 from lightning_ddp_guard.run import child, flags
 
@@ -50,4 +50,4 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
     typed, given, _ = flags.parse(arguments)
     if "report_dir" in given and "://" not in (folder := str(given["report_dir"])):
         typed["report_dir"] = os.path.abspath(os.path.expanduser(folder))  # a rank may change its working folder
-    return {f"DDP_GUARD_{name.upper()}": text for name, text in typed.items()}
+    return {config.variable_of(name): text for name, text in typed.items()} | {config.FOLDER_VARIABLE: os.getcwd()}

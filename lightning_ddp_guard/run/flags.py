@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_ddp_guard import watching
+from lightning_ddp_guard.checks import catalog, defaults  # noqa: F401  (the options name rules)
 from lightning_ddp_guard.checks.scaling.reference import Reference
-from lightning_ddp_guard.core import options
+from lightning_ddp_guard.core import config, options
+from lightning_ddp_guard.report import terminal
 
 _FLAGS = {
     "report_dir": ("FOLDER", "where the report goes; by default ddp_guard/ in the working folder"),
@@ -43,6 +44,9 @@ def parse(arguments: argparse.Namespace) -> Flags:
     listed = {name: values for name in _FLAGS if (values := getattr(arguments, name))}
     typed = {name: ",".join(values) if name in _LISTS else values[-1] for name, values in listed.items()}
     rates = typed.get("reference_lr")
-    reference = watching.parse_reference(rates and rates.replace(",", " ").split(), typed.get("reference_batch_size"))
+    reference = defaults.reference(rates and rates.replace(",", " ").split(), typed.get("reference_batch_size"))
     given = options.parse_given(**{name: text for name, text in typed.items() if not name.startswith("reference")})
+    defaults.by_family(reference)
+    for warning in config.misspelt_variables():
+        terminal.show(terminal.remark(warning))
     return Flags(typed, given, reference)

@@ -71,7 +71,7 @@ def break_method(cls, name, culprit):
     ("owner", "name", "culprit", "rule"),
     [
         (Replicas, "__init__", 1, "diverged-weights"),
-        (Replicas, "observe", 1, "diverged-weights"),
+        (Replicas, "observe_by_team", 1, "diverged-weights"),
         (replica_judges, "_conclude", 0, "diverged-weights"),
         (LossValues, "_backward_starts", 1, "non-finite-loss"),
     ],
@@ -216,7 +216,7 @@ def test_a_full_disk_costs_one_warning(launch):
         return tidy_fit()
 
     run = launch(job).finished()
-    assert run.logs[0].count("No space left") == 1 and list((run.folder / "report").iterdir()) == []
+    assert run.logs[0].count("No space left") == 1 and not list((run.folder / "report").rglob("*.*"))
 
 
 def test_fit_test_and_fit_again_leave_nothing_behind(launch):
@@ -288,7 +288,7 @@ def test_ddp_on_a_group_that_is_given_is_checked(launch):
 @pytest.mark.parametrize("interval", [None, 100])
 def test_costly_audits_stretch_the_default_interval_on_all_ranks(launch, interval):
     def job():
-        audited, observe = [], Replicas.observe
+        audited, observe = [], Replicas.observe_by_team
 
         def slowly(check, point):
             if point == "batch":
@@ -296,7 +296,7 @@ def test_costly_audits_stretch_the_default_interval_on_all_ranks(launch, interva
                 time.sleep(0.25 if rank() == 1 and check.progress.count >= 8 else 0)
             return observe(check, point)
 
-        Replicas.observe = slowly
+        Replicas.observe_by_team = slowly
         fit(Classifier(), shuffled(2 * 205, 1), max_epochs=1, guarded={"every_n_steps": interval})
         return audited
 

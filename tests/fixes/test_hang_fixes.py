@@ -157,3 +157,22 @@ def test_as_many_devices_as_processes(prove):
         return len(model.seen[0])
 
     prove("wrong-world-size", job, "lower devices and num_nodes", lambda counts: sum(counts) == 96)
+
+
+def test_more_workers_for_a_slow_disk(prove):
+    def job(fixed):
+        class Disk(Rows):
+            def __getitems__(self, indices):
+                time.sleep(0.08 * rank())
+                return [self[index] for index in indices]
+
+        class Model(Classifier):
+            def training_step(self, batch, index):
+                time.sleep(0.04)
+                return self.loss(batch)
+
+        loader = DataLoader(Disk(60), 1, shuffle=True, num_workers=4 if fixed else 0)
+        fit(Model(), loader, max_epochs=1)
+        return 0.08 / max(loader.num_workers, 1)
+
+    prove("slow-rank", job, "more workers", lambda seconds_a_batch: seconds_a_batch[1] < 0.04)

@@ -41,7 +41,7 @@ def test_progress_then_a_line_a_question_then_the_findings(capsys):
 
 def test_an_ignored_rule_leaves_it_clean():
     assert check(SAME_ORDER, "--ignore", "Repeated_Epoch_Order", "--report-dir", "report") == 0
-    assert sorted(os.listdir("report")) == ["report.html", "report.json"]
+    assert sorted(os.listdir("report")) == ["report.html", "report.json", "runs"]
 
 
 def test_an_undecided_parity_is_exit_3_and_hides_no_other_answer(capsys):

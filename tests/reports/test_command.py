@@ -1,6 +1,9 @@
 """`ddp-guard report`, `rules` and `explain`."""
 
 import json
+import math
+import subprocess
+import sys
 
 import pytest
 
@@ -84,16 +87,42 @@ def changed(**fields):
         (b"[]", "not a ddp-guard report"),
         (changed(schema=2), "from a newer release"),
         (changed(findings=[{"rule": "x"}]), "missing or of the wrong type"),
-        (changed(findings=[report_with("error").findings[0].to_dict() | {"severity": "fatal"}]), "severity 'fatal'"),
+        (changed(findings=[report_with("error").findings[0].to_dict() | {"severity": "fatal"}]), "'fatal'"),
         (changed(findings=[report_with("error").findings[0].to_dict() | {"message": None}]), "wrong type"),
         (changed(checks=[]), "wrong type"),
+        (changed(findings=[report_with("error").findings[0].to_dict() | {"rule": ["x"]}]), "findings[0].rule"),
+        (changed(run=[1]), "wrong type"),
+        (changed(world_size=math.inf), "infinite"),
+        (changed(world_size=10**400), "too large"),
+        (b"[" * 100_000, "levels deep"),
+        (changed(cost=json.loads("[" * 500 + "]" * 500)), "levels deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_unreadable_report_is_explained(stored, capsys, content, cause):
     stored.write_bytes(content)
     assert main(["report", str(stored)]) == 2
-    assert cause in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_sweep_is_summed_up_and_a_damaged_run_hides_no_other(tmp_path, capsys):
+    for name, severity in (("a", "error"), ("b/version_0", "info")):
+        files.write_json(report_with(severity), str(tmp_path / name / "ddp_guard/report.json"))
+    assert main(["report", str(tmp_path), "--html"]) == 1 and "2 runs" in (tmp_path / "report.html").read_text()
+    assert "note[ungathered-queue]" in capsys.readouterr().out
+    (tmp_path / "b/version_0/ddp_guard/report.json").write_text("{")
+    assert main(["report", str(tmp_path)]) == 2 and "error[ungathered-queue]" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["--version"], ["rules"], ["explain", "slow-rank"], ["report", ".", "--html"]]
+)
+def test_commands_for_a_login_node_need_no_torch(stored, words):
+    code = "import sys; sys.modules.update(torch=None, numpy=None, lightning=None); from lightning_ddp_guard import cli"
+    command = [sys.executable, "-c", f"{code}; sys.exit(cli.main())", *words]
+    done = subprocess.run(command, cwd=stored.parent, capture_output=True, text=True, timeout=60)
+    assert done.returncode == (words[0] == "report") and done.stdout and "Traceback" not in done.stderr
 
 
 def test_a_missing_report(tmp_path, capsys):

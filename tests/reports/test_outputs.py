@@ -60,7 +60,7 @@ def test_secret_hyperparameters_that_differ_are_masked(launch):
         fit(model)
 
     outcome = launch(job).finished()
-    written = "".join([*outcome.logs, *(file.read_text() for file in (outcome.folder / "report").iterdir())])
+    written = "".join([*outcome.logs, *(file.read_text() for file in (outcome.folder / "report").rglob("*.*"))])
     assert outcome.findings("mismatched-config") and "db.pin" in written
     assert "hunter" not in written and "98765432" not in written
 
@@ -70,7 +70,7 @@ def test_a_log_folder_behind_fsspec(launch, logger):
     def job():
         root = "memory://bucket/run"
         fit(LogsLocally(), default_root_dir=root, logger=logger and CSVLogger(root))
-        written = [path for path in fsspec.filesystem("memory").find("/") if "ddp_guard" in path]
+        written = [path for path in fsspec.filesystem("memory").find("/") if "ddp_guard/report" in path]
         return written, written and main(["report", f"memory:/{written[0].rpartition('/')[0]}", "--fail-on=warning"])
 
     outcome = launch(job, env={"DDP_GUARD_REPORT_DIR": ""}).finished()

@@ -104,6 +104,43 @@ class StalledRank(Rule, family=FAMILY):
     """
 
 
+class SlowRank(Rule, family=FAMILY):
+    """One rank's own work keeps the others waiting, batch after batch.
+
+    Step times hide it, since all ranks wait for the slowest. So a few batches are timed every other second, and split
+    into loading, the forward and backward passes, and waits for other ranks. A warning where a rank's own part takes
+    15% longer than a typical rank's in most of 24 batches or more, the others are seen to wait, and that costs 10% of
+    the job's time and 2 ms a batch. The first batches, hooks, the optimizer, evaluations and checkpoints do not count,
+    nor does the wait for a CPU core; on a machine that is short of cores, it takes 60%.
+
+    On a GPU the times come from CUDA events, which need no synchronisation. A loader with workers is judged by what
+    those need for a batch, which is known only where they are forked. It is skipped under tensor parallelism, and for
+    a sharded model on GPUs, whose waits cannot be timed.
+
+    Fix: for compute, look at that GPU's clock, temperature and other users (`nvidia-smi -q -d PERFORMANCE`), and at
+    whether the rank gets longer samples. For data, look at its host's disk, network and free cores.
+    """
+
+
+DATA = "loading data"
+
+
+def slow_rank(
+    rank: int, host: str, loads: bool, milliseconds: float, share: float, lines: Mapping[int, str]
+) -> Finding:
+    who = ranks.named([rank])
+    compute = "look at that device's clock, temperature and other users, and at whether the rank gets longer samples"
+    return SlowRank.finding(
+        "warning",
+        who,
+        f"{who.capitalize()}, on {host}, spends {milliseconds:,.1f} ms a batch more on {DATA if loads else 'compute'}"
+        " than a typical rank, and the others wait for it.",
+        ranks=ranks.evidence(lines),
+        consequence=f"That costs {share:.0%} of the job's time.",
+        fix="look at that host's disk, network and free cores, or give its loader more workers" if loads else compute,
+    )
+
+
 def uneven_batches(message: str, lines: Sequence[str] | Mapping[int, str], fewest: float, words: Wording) -> Finding:
     limit = f", or {words.limit_batches.format(int(fewest))}" if fewest else ""
     return UnevenBatches.finding(

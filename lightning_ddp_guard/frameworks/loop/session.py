@@ -80,7 +80,7 @@ class Session:
         if source is None:
             return
         try:
-            batch = fetch()
+            batch = training.fetch(source, fetch) if training else fetch()
         except StopIteration:
             passes.note_end(source)
             if training:
@@ -129,7 +129,7 @@ class Session:
             return
         try:
             if (driver := self._stages.current) and (error := error or self._exit):
-                driver.stage.peers.share_error(error)
+                driver.stage.share_error(error)
             elif driver:
                 if training := self._starts.training:
                     training.end()

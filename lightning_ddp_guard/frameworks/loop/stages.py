@@ -1,6 +1,5 @@
 """The stages of one process group. The first watches for hangs alone; each wrap by DDP begins one with every check."""
 
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
@@ -14,6 +13,7 @@ from lightning_ddp_guard.core.rule import RULES
 from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.frameworks.loop.driver import LoopDriver
 from lightning_ddp_guard.frameworks.loop.job import LoopJob
+from lightning_ddp_guard.report import run
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.live import LiveReport
 from lightning_ddp_guard.taps.patches import replaced
@@ -26,7 +26,8 @@ class Stages:
     def __init__(self, plan: Callable[[], Plan], account: Account) -> None:
         self._plan, self._account = plan, account
         if Stages._document is None:
-            Stages._document = Report(1, sections={"run": {"id": uuid.uuid4().hex[:12], "stages": ["fit"]}})
+            Stages._document = run.new_report(1)
+            Stages._document.sections["run"]["stages"] = ["fit"]
         Stages._document.world_size = dist.get_world_size()
         self.report = LiveReport(Stages._document, plan().options.report_dir or "", speaks=dist.get_rank() == 0)
         self.current: LoopDriver | None = None

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
+from lightning_ddp_guard.checks import defaults
 from lightning_ddp_guard.checks.families import FAMILIES
 from lightning_ddp_guard.checks.scaling.reference import Reference
-from lightning_ddp_guard.checks.scaling.rules import UnscaledLr
 from lightning_ddp_guard.core import options
 from lightning_ddp_guard.core.judge import Settings
 from lightning_ddp_guard.engine.plan import Plan
@@ -37,7 +37,7 @@ def guard_the_group(asked: Asked) -> Session | None:
 
 def _plan(given: Mapping[str, object], reference: Reference | None) -> Plan:
     chosen = replace(options.resolve(given), fix=())
-    own = {UnscaledLr.family: reference}
+    own = defaults.by_family(reference)
     return Plan(chosen, {name: (family, Settings(chosen, own.get(name))) for name, family in FAMILIES.items()})
 
 

@@ -66,6 +66,16 @@ class Training:
         if source in self._job.passes.epoch:
             self._batches.close()
 
+    def fetch(self, source: Pass, fetch: Run) -> object:
+        bus = self._stage.bus
+        if not (bus.is_heard(events.BatchIsAwaited) and source in self._job.passes.epoch):
+            return fetch()
+        bus.publish(events.BatchIsAwaited(False))
+        try:
+            return fetch()
+        finally:
+            bus.publish(events.BatchIsAwaited(True))
+
     def fetched(self, source: Pass, batch: object) -> None:
         self._steps_are_over()
         if source in self._job.passes.epoch:

@@ -1,24 +1,23 @@
 """Drives the engine through one stage of a Trainer, from `setup` to `teardown` or to an exception."""
 
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.events import OnRequest
-from lightning_ddp_guard.core.finding import DDPGuardError
+from lightning_ddp_guard.core.finding import DDPGuardError, Finding
 from lightning_ddp_guard.core.job import SavedState
 from lightning_ddp_guard.engine.plan import Plan
 from lightning_ddp_guard.engine.stage import GuardedStage
 from lightning_ddp_guard.frameworks import layout
-from lightning_ddp_guard.frameworks.trainer import ending, launchers, logs, topology
+from lightning_ddp_guard.frameworks.trainer import ending, last_checkpoint, launchers, loggers, logs, topology
 from lightning_ddp_guard.frameworks.trainer.controls import TrainerControls
 from lightning_ddp_guard.frameworks.trainer.hooks import STATE_KEY, Checkpoint, Hooks
 from lightning_ddp_guard.frameworks.trainer.job import TrainerJob
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes
 from lightning_ddp_guard.frameworks.trainer.sources import EventSources
-from lightning_ddp_guard.report import files, terminal
+from lightning_ddp_guard.report import files, run, terminal
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.report.for_parent import ReportForParent
 from lightning_ddp_guard.report.live import LiveReport
@@ -51,6 +50,7 @@ class TrainerDriver:
             parent.report = document
         hands_back = for_parent if self._in_child and trainer.local_rank == 0 else ()
         report = LiveReport(document, plan.options.report_dir or "", trainer.is_global_zero, hands_back)
+        self._loggers = loggers.Loggers(trainer, report.say)
         self.stage = GuardedStage(self, plan, report)
         self._sources = EventSources(trainer, self.controls.logs, self.stage.bus.publish)
         RUNNING[trainer] = self
@@ -80,12 +80,13 @@ class TrainerDriver:
         if report is None and self._in_child and (earlier := earlier_child.read()):
             report = earlier if earlier.sections["run"].get("launch") == launch else None
         if report is None:
-            report = Report(self.job.topology.world_size, sections={"run": {"id": uuid.uuid4().hex[:12], "stages": []}})
+            report = run.new_report(self.job.topology.world_size)
         facts = report.sections["run"]
         facts.update(
             {"launch": launch} if launch else {}, stages=[*facts["stages"], self.job.stage][-20:], stopped_by=[]
         )
         report.sections.pop("exception", None)
+        report.sections["status"] = "running"
         _reports[self._trainer] = report
         return report
 
@@ -102,15 +103,8 @@ class TrainerDriver:
         root = getattr(logger, "log_dir" if versioned else "save_dir", None) or trainer.default_root_dir
         return files.inside(str(root), "ddp_guard")
 
-    def log_counts(self, counts: Mapping[str, float]) -> None:
-        """Straight to the loggers: `self.log` could start a collective."""
-        for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
-            try:
-                logger.log_metrics(dict(counts), self._trainer.global_step)
-            except Exception as error:
-                self.stage.report.say(
-                    f"warning: {type(logger).__name__} did not take the counts of findings ({error})."
-                )
+    def tell_loggers(self, report: Report, news: Sequence[Finding]) -> None:
+        self._loggers.tell(report, news)
 
     def kill_other_ranks(self) -> None:
         launchers.kill_launched_ranks(self._trainer)
@@ -126,6 +120,8 @@ class TrainerDriver:
 
     def _begin(self) -> None:
         self.job.read_the_model()
+        if name := loggers.name_of_the_run(self._trainer):
+            self.stage.report.document.sections["run"]["logger"] = name
         self.stage.begin()
         if self.job.topology.why_no_replicas or self.job.topology.is_unsynced:
             layout.give_up_on_a_pipeline(self.stage)
@@ -135,6 +131,8 @@ class TrainerDriver:
         try:
             return call(*args)
         except BaseException as error:
+            if isinstance(error, DDPGuardError) and self._has_work_to_save():
+                last_checkpoint.save(self._trainer, self.stage)
             replacement = None if ending.is_tuner_exit(error) else self._share(error)
             if self._in_child and self._failed:
                 self._close()
@@ -144,9 +142,18 @@ class TrainerDriver:
                 error.__traceback__ = None  # the frames of the loop and the guard say nothing of the fault
             raise
 
+    def _has_work_to_save(self) -> bool:
+        """After a watchdog's verdict, some rank is stuck."""
+        progress, is_ours = self.stage.loop.progress, self.stage.report.has_stopped and not self._failed
+        has_trained = self.job.stage == "fit" and progress.count and self.job.step > self._hooks.first_step
+        return (
+            bool(is_ours and has_trained and self._trainer.checkpoint_callbacks)
+            and not self.stage.peers.ended_by_watchdog
+        )
+
     def _share(self, error: BaseException) -> DDPGuardError | None:
         first_time, self._failed = not self._failed, True
-        return self.stage.peers.share_error(error) if first_time else None
+        return self.stage.share_error(error) if first_time else None
 
     def _end(self, error: BaseException | None) -> None:
         self._close() if error is None else self._fail(error)

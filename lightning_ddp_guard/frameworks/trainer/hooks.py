@@ -48,9 +48,10 @@ class Hooks:
         self._endings: dict[str, Callable[..., None]] = {"teardown": lambda *_: end(None), "on_exception": end}
         self._after_batch = taps.nested()
         self._tuning = self._data_seen = False
+        self.first_step = 0
         self._has_epoch_start = self._has_epoch_end = False
         self._by_name: dict[str, Callable[..., None]] = {
-            "on_train_start": loop.training_starts,
+            "on_train_start": self._on_train_start,
             "on_train_epoch_start": self._on_train_epoch_start,
             "on_train_batch_start": loop.batch_starts,
             "on_before_backward": loop.backward_starts,
@@ -117,6 +118,10 @@ class Hooks:
             search(*args, **kwargs)
         finally:
             self._tuning = False
+
+    def _on_train_start(self) -> None:
+        self.first_step = self._job.step
+        self._loop.training_starts()
 
     def _on_train_epoch_start(self) -> None:
         self._loop.move("the start of the epoch", -1)

@@ -27,6 +27,7 @@ class EventSources:
             events.LoadersAreBuilt: self._loaders_are_built,
             events.LoaderPrepared: self._loader_prepared,
             events.TrainingLoadersReady: self._training_loaders_ready,
+            events.BatchIsAwaited: self._batch_is_awaited,
             events.BatchDelivered: self._batch_delivered,
             events.TrainingStep: self._training_step,
             events.StopRequested: self._stop_requested,
@@ -80,6 +81,15 @@ class EventSources:
         else:
             private(self._trainer, "fit_loop._combined_loader")
             taps.around(self._trainer.fit_loop, "setup_data", set_up)
+
+    def _batch_is_awaited(self, taps: Taps) -> None:
+        ours = private(self._trainer, "fit_loop._data_fetcher")
+
+        def fetches(call: Call, fetcher: object) -> None:
+            if fetcher is ours:
+                self._bracket(events.BatchIsAwaited, call, fetcher)
+
+        taps.around(type(ours), "__next__", fetches)
 
     def _batch_delivered(self, taps: Taps) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

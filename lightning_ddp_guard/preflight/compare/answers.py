@@ -71,6 +71,8 @@ class Answers:
         for finding in (*self.rules.findings, *compared, *self.resume.findings):
             if not self.options.ignores(finding.rule, finding.subject):
                 report.add(finding)
+        if unmatched := self.options.unmatched():
+            report.sections["unmatched_ignores"] = unmatched
         report.sections["check"] = {
             "world_size": self.world_size,
             "answers": self._lines(report),
@@ -120,6 +122,7 @@ class Answers:
         notes = [*(f"[{f.rule}] {f.message}" for f in quiet), *self.rules.notes, *self.parity.notes]
         remarks = [
             *(f"note: {note}" for note in notes),
+            *terminal.unmatched_ignores(report),
             *(f"cannot compare: {reason}" for reason in self.parity.reasons),
         ]
         remarks += [f"could not run to the end: {self.failure}"] * bool(self.failure)

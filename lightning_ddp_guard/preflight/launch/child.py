@@ -20,6 +20,7 @@ from typing import NoReturn, Protocol
 
 import torch
 
+from lightning_ddp_guard.core import config
 from lightning_ddp_guard.frameworks.loop import on_cpu
 from lightning_ddp_guard.frameworks.trainer import parity as internals
 from lightning_ddp_guard.frameworks.trainer.namespaces import NAMESPACES, Trainer
@@ -135,6 +136,7 @@ def _keep_freed_memory() -> None:
 def _set_environment(seat: Seat, guarded: bool) -> None:
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
+    os.environ[config.FOLDER_VARIABLE] = os.getcwd()
     tempfile.tempdir = scratch = str(seat.folder)
     os.environ.update(DDP_GUARD="1" if guarded else "0", TORCHDYNAMO_DISABLE="1", PYTHONDONTWRITEBYTECODE="1")
     os.environ.update(TMPDIR=scratch, TORCHINDUCTOR_CACHE_DIR=scratch)

@@ -115,7 +115,7 @@ class Rehearsing:
         if stage is not None:
             result.report, result.rates_at = copy.deepcopy(stage.report.document), stage.job.line_of("optimizers")
             result.ranks_a_batch = len(stage.job.topology.batch)
-            result.ignored = stage.plan.options.ignore
+            result.ignored, result.matched = stage.plan.options.ignore, frozenset(options.MATCHED)
         if self._continuation and self._continuation.is_complete:
             result.continuation = self._continuation.seen
         self._report(result)

@@ -71,6 +71,7 @@ class Rehearsed:
     rank: int
     failure: Failure | None = None
     ignored: Sequence[str] = ()  # by the script's own options
+    matched: frozenset[str] = frozenset()  # of the entries that are ignored
     report: Report | None = None
     judged: dict[str, Judged] = field(default_factory=dict)  # by the name of the record's class
     rates_at: Line | None = None
