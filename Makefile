@@ -23,6 +23,7 @@ test-gpu: $(if $(filter .venv/%,$(GPU_PYTHON)),.venv/.ready)
 	$(GPU_PYTHON) -m pytest -q -rs tests/gpu/test_real_device.py
 
 bench: .venv/.ready
+	.venv/bin/python -m compileall -q lightning_ddp_guard
 	.venv/bin/python -m benchmarks
 
 examples: .venv-demo/.ready

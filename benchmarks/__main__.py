@@ -1,4 +1,4 @@
-"""python -m benchmarks [steps] [growth] [digests] [memory] [ranks] [meshes] [check]"""
+"""python -m benchmarks [steps] [fit] [growth] [digests] [memory] [ranks] [meshes] [slow_rank] [commands] [check]"""
 
 import importlib
 import logging
@@ -9,7 +9,7 @@ import warnings
 os.environ["OMP_NUM_THREADS"] = "1"  # one core a rank
 os.environ["RES_OPTIONS"] = "attempts:0"  # torch asks the name server about each of 1,024 store connections
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # and would warn of each
-PARTS = ("steps", "growth", "digests", "memory", "ranks", "meshes", "check")
+PARTS = ("steps", "fit", "growth", "digests", "memory", "ranks", "meshes", "slow_rank", "commands", "check")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"There is no benchmark {min(unknown)!r}. Valid choices: {', '.join(PARTS)}.")

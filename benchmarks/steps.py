@@ -19,11 +19,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks import models
 from benchmarks.harness import FORK, make_trainer, seconds_in_guard, side_by_side, table
 from lightning_ddp_guard import watching
-from lightning_ddp_guard.taps.tap import Meter
+from lightning_ddp_guard.frameworks.trainer.driver import RUNNING
+from lightning_ddp_guard.taps.patches import Patch
+from lightning_ddp_guard.taps.tap import Meter, Taps
 
 WARM_UP = 65  # past the doubling audits, so that every 100 steps hold exactly one
 ROUNDS = 3
 RANKS = 2
+GUARDED = ("guard", "counted")  # counting everything costs time, so that has a side of its own
 JOBS = [  # with the steps measured, and the steps of a turn
     ("ResNet-18", models.resnet18, 100, 2),
     ("Transformer", models.transformer, 100, 4),
@@ -84,21 +87,55 @@ class Clock(pl.Callback):
 
 
 def seconds_in_guard_threads():
-    threads = [thread for thread in threading.enumerate() if thread.name.startswith("ddp-guard")]
+    threads = [thread for thread in threading.enumerate() if thread.name in ("ddp-guard-watchdog", "ddp-guard-store")]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threads)
 
 
+def count_the_wrappers_too(meter):
+    """The guard's own meter starts inside a tap. This starts it where the job calls a patch or a hook."""
+
+    def counted(call):
+        def from_the_start(*args, **kwargs):
+            own, outer = meter(), meter().running_since
+            own.running_since = outer or time.perf_counter()
+            try:
+                return call(*args, **kwargs)
+            finally:
+                outer or own.stop()
+
+        return from_the_start
+
+    def set_layers(patch, layers, usual=Patch._set_layers):
+        original = vars(patch).setdefault("bare", patch._original)
+        patch._original = lambda *args, **kwargs: (
+            meter().uncounted(original, *args, **kwargs) if meter().running_since else original(*args, **kwargs)
+        )
+        usual(patch, layers)
+
+    def hook(taps, register, *args, usual=Taps.hook, **kwargs):
+        usual(taps, lambda function: register(counted(function)), *args, **kwargs)
+
+    Patch.__call__, Patch._set_layers, Taps.hook = counted(Patch.__call__), set_layers, hook
+
+
 def in_a_trainer(module, name, clock, steps):
+    if name == "counted":
+        idle = Meter()
+        count_the_wrappers_too(lambda: RUNNING[trainer].stage.cost.meter if trainer in RUNNING else idle)
     extra = [SpikeDetection(atol=1e9)] if name == "spike" else []
-    make_trainer("ddp_guard" if name == "guard" else "ddp", steps, [clock, *extra]).fit(module)
+    trainer = make_trainer("ddp_guard" if name in GUARDED else "ddp", steps, [clock, *extra])
+    trainer.fit(module)
 
 
 def in_a_plain_loop(module, name, clock, steps):
-    if name == "guard":
+    if name == "counted":
+        idle = Meter()
+        count_the_wrappers_too(lambda: watching.session.meter if watching.session else idle)
+    if name in GUARDED:
         watching.watch()
     dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=RANKS)
     model, optimizer = DistributedDataParallel(module.network), module.configure_optimizers()
-    meter = watching.session.meter if name == "guard" else Meter()
+    meter = watching.session.meter if name in GUARDED else Meter()
     loader = DataLoader(module.data, module.batch, sampler=DistributedSampler(module.data), collate_fn=tuple)
     for step, (inputs, labels) in enumerate(itertools.islice(loader, steps)):
         clock.tick(step, dist.get_rank(), meter.spent)
@@ -121,7 +158,7 @@ def one_round(loop, make, steps, turn, names):
 
 
 def row(model, make, steps, turn, loop=in_a_trainer):
-    names = ["stock", "guard", "stock again", *(["spike"] if model == "Tiny" else [])]
+    names = ["stock", "guard", "counted", "stock again", *(["spike"] if model == "Tiny" else [])]
     rounds = [one_round(loop, make, steps, turn, names) for _ in range(ROUNDS)]
 
     def against_stock(name):
@@ -131,7 +168,7 @@ def row(model, make, steps, turn, loop=in_a_trainer):
         return f"{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f})"
 
     step = statistics.median(timings["stock"].step for timings in rounds)
-    guard = Timing(*map(statistics.median, zip(*(timings["guard"] for timings in rounds))))
+    guard = Timing(*map(statistics.median, zip(*(timings["counted"] for timings in rounds))))
     counted = f"{guard.inside / step:.2%}", f"{guard.threads:.2%}", f"{guard.between_audits * 1e6:.0f} µs"
     return model, f"{step * 1e3:.1f} ms", *counted, *map(against_stock, ("guard", "stock again", "spike"))
 

@@ -4,10 +4,11 @@ The names in `__all__`, and `lightning_ddp_guard.pytorch_lightning.DDPGuardStrat
 interface. Every other module may change. Each name is loaded when it is first used, so this imports no torch.
 """
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
-
-from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
     from lightning_ddp_guard.blocks.accumulation import AccumulatedMean
@@ -82,5 +83,28 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-for _namespace in ("lightning.pytorch", "pytorch_lightning"):
-    register_post_import_hook(lambda _: import_module(f"{__name__}.strategy"), _namespace)
+_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+
+
+def _register_after_lightning() -> None:
+    from wrapt import register_post_import_hook
+
+    for namespace in _NAMESPACES:
+        register_post_import_hook(lambda _: import_module(f"{__name__}.strategy"), namespace)
+
+
+class _UntilLightning:
+    """Importing wrapt would take a third of the time of `ddp-guard --help`."""
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        if name not in _NAMESPACES or self not in sys.meta_path:
+            return None
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        _register_after_lightning()
+        return find_spec(name)
+
+
+if sys.modules.keys() & _NAMESPACES:
+    _register_after_lightning()
+else:
+    sys.meta_path.insert(0, _UntilLightning())

@@ -9,7 +9,6 @@ from rich.text import Text
 from lightning_ddp_guard.checks import catalog
 from lightning_ddp_guard.core.rule import RULES, rule_named
 from lightning_ddp_guard.preflight import command as preflight
-from lightning_ddp_guard.report import command as report
 from lightning_ddp_guard.report import rules_page, terminal
 from lightning_ddp_guard.run import command as run
 
@@ -48,6 +47,12 @@ def _explain(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _report(arguments: argparse.Namespace) -> int:
+    from lightning_ddp_guard.report import command  # no other command should wait for fsspec
+
+    return command.run(arguments)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ddp-guard", description="Find the silent faults of multi-GPU jobs.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
@@ -67,9 +72,13 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="say what a rule measures and how to fix what it finds")
     explain.add_argument("rule", metavar="RULE")
     explain.set_defaults(run=_explain)
-    reports = commands.add_parser("report", help="sum up the runs under a folder; exit 1 if a latest one has an error")
-    report.add_arguments(reports)
-    reports.set_defaults(run=report.run)
+    report = commands.add_parser("report", help="sum up the runs under a folder; exit 1 if a latest one has an error")
+    report.add_argument("path", metavar="PATH", help="a report, or a folder with any number of runs below it")
+    report.add_argument("--html", action="store_true", help="also write the HTML page beside the JSON")
+    report.add_argument("-o", "--output", metavar="FILE", help="write the HTML page here")
+    report.add_argument("--fail-on", type=str.lower, choices=["error", "warning"], default="error", help="what exits 1")
+    report.epilog = "Exit status, by the latest run in each report folder: 1 if one holds an error, 2 if unreadable."
+    report.set_defaults(run=_report)
     return parser
 
 

@@ -18,8 +18,6 @@ from lightning_ddp_guard.core import config, options
 if TYPE_CHECKING:
     from lightning_ddp_guard.frameworks.loop.session import Session
 
-MARKER_VARIABLE = f"{config.RUN_PREFIX}MARKER"  # a file that tells `ddp-guard run` that a rank was watched
-
 
 @dataclass
 class Request:
@@ -124,6 +122,6 @@ def leave_it_to_the_trainer() -> None:
 
 
 def _tell_the_command() -> None:
-    if marker := os.environ.get(MARKER_VARIABLE):
+    if marker := os.environ.get(config.MARKER_VARIABLE):
         with suppress(OSError):
             os.truncate(marker, 1)

@@ -7,7 +7,7 @@ from lightning_ddp_guard.core import config, parsing
 
 
 def _configured(name: str, otherwise: object = None) -> object:
-    return found.value if (found := config.look_up(name)) else otherwise
+    return found.value if (found := config.read().get(name)) else otherwise
 
 
 def reference(rate: object = None, batch_size: object = None) -> Reference | None:

@@ -21,6 +21,7 @@ WITH_A_VARIABLE = (
 KEYS = (*WITH_A_VARIABLE, "rule", "require", "min_batch_size", "queues")
 RUN_PREFIX = "DDP_GUARD_RUN_"  # of what `ddp-guard run` tells its ranks
 FOLDER_VARIABLE = f"{RUN_PREFIX}FOLDER"  # where it was started; a rank may change its working folder
+MARKER_VARIABLE = f"{RUN_PREFIX}MARKER"  # a file that tells it that a rank was watched
 _TABLES = ("ddp_guard", "lightning_ddp_guard")
 
 
@@ -33,10 +34,9 @@ def variable_of(name: str) -> str:
     return f"DDP_GUARD_{name.upper()}"
 
 
-def look_up(name: str) -> Found | None:
-    if name in WITH_A_VARIABLE and (text := os.environ.get(variable_of(name), "")).strip():
-        return Found(variable_of(name), text)
-    return _in_the_project().get(name)
+def read() -> dict[str, Found]:
+    variables = {name: Found(variable_of(name), os.environ.get(variable_of(name), "")) for name in WITH_A_VARIABLE}
+    return {**_in_the_project(), **{name: found for name, found in variables.items() if str(found.value).strip()}}
 
 
 def misspelt_variables() -> list[str]:

@@ -90,6 +90,9 @@ class Job(Protocol):
     def is_last_batch(self) -> bool:
         """Whether the training data has run out with the current batch."""
 
+    def ends_an_epoch(self, index: int) -> bool:
+        """Whether the current batch is known to be the last, by the data or by a limit."""
+
     @property
     def terminating(self) -> bool:
         """Whether the job has been asked to end, as by SIGTERM. Any thread may ask."""

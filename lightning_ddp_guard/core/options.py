@@ -103,9 +103,10 @@ def parse_given(**arguments: object) -> dict[str, object]:
 def resolve(*layers: Mapping[str, object]) -> Options:
     """The first layer that gives an option wins, then its variable, then the file. Lists of ignored rules add up."""
     values: dict[str, object] = {}
+    configured = config.read()
     for name, parse in _PARSERS.items():
         if given := [layer[name] for layer in (OVERRIDES, *layers) if name in layer]:
             values[name] = sum(cast(list[tuple[str, ...]], given), ()) if name == "ignore" else given[0]
-        elif found := config.look_up(name):
+        elif found := configured.get(name):
             values[name] = parse(*found)
     return Options(**values)  # type: ignore[arg-type]  # each parser gives its field's type

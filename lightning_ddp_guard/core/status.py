@@ -60,12 +60,7 @@ class Progress:
     watching: bool = False  # this batch is audited, or leads up to an audit
     batch_sizes: Sequence[int] = ()  # one for each training loader, as of the latest watched batch
     collective_lines: set[Line] = field(default_factory=set)  # that have issued one in this stage
-
-    def move(self, place: str, batch: int | None = None) -> None:
-        self.tick += 1
-        self.place = place
-        if batch is not None:
-            self.batch = batch
+    fatal: Sequence[Finding] = ()  # the watchdog writes this one
 
 
 class PendingCollective(Frozen):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lightning_ddp_guard.core.events import Event, OnRequest
-from lightning_ddp_guard.taps.tap import Taps
+from lightning_ddp_guard.taps.tap import Tap, Taps
 
 Heard = TypeVar("Heard", bound=Event)
 Provide = Callable[[type[OnRequest], Taps], None]  # has the driver report such events until the taps come off
@@ -13,7 +13,7 @@ Provide = Callable[[type[OnRequest], Taps], None]  # has the driver report such 
 class EventBus:
     def __init__(self, provide: Provide, taps: Taps) -> None:
         self._provide, self._taps = provide, taps
-        self._listeners: dict[type[Event], tuple[Callable[..., object], ...]] = {}
+        self._listeners: dict[type[Event], tuple[Tap[..., None], ...]] = {}
         self._sources: dict[type[Event], Taps] = {}
 
     def listen(self, kind: type[Heard], handler: Callable[[Heard], None], taps: Taps) -> None:
@@ -39,5 +39,4 @@ class EventBus:
         return bool(self._listeners.get(kind))
 
     def publish(self, event: Event) -> None:
-        for listener in self._listeners.get(type(event), ()):
-            listener(event)
+        Tap.call_each(self._listeners.get(type(event), ()), event)

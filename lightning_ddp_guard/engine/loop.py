@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from lightning_ddp_guard.core import events
 from lightning_ddp_guard.core.events import Point
+from lightning_ddp_guard.core.finding import DDPGuardError
 from lightning_ddp_guard.core.job import Job, SavedState
 from lightning_ddp_guard.core.status import EpochPlace, Progress, Wait
 from lightning_ddp_guard.engine import lengths
@@ -20,6 +21,7 @@ from lightning_ddp_guard.report.live import LiveReport
 STATE_FORMAT = 1
 FIRST_PREDICTIONS = 8  # batches
 _BATCH_FETCHED, _BATCH_STARTS = events.BatchFetched(), events.BatchStarts()
+_BACKWARD_ENDS = events.BackwardEnds(False), events.BackwardEnds(True)
 
 
 class Loop:
@@ -36,14 +38,18 @@ class Loop:
         self._job, self.progress, self._bus, self._auditor = job, progress, bus, auditor
         self._roster, self._peers, self._report = roster, peers, report
         self.has_run = False
-        self._audit_due = self._repeating_audit = False
-        self._evaluation_batches = 0
+        self._audit_due = self._repeating_audit = self._synced = False
+        self._evaluation_batches = self._accumulation = 0
         self._checkpoint_audited_at = -1
 
     def move(self, place: str, batch: int | None = None) -> None:
         """Note progress, at a place where the rank can raise."""
-        self.progress.move(place, batch)
-        self._peers.raise_if_stopped()
+        progress = self.progress
+        progress.tick, progress.place = progress.tick + 1, place
+        if batch is not None:
+            progress.batch = batch
+        if progress.fatal:
+            raise DDPGuardError(progress.fatal)
 
     def model_wrapped(self) -> None:
         self._bus.publish(events.ModelWrapped())
@@ -63,13 +69,16 @@ class Loop:
     def batch_starts(self, batch: object, index: int) -> None:
         job, progress = self._job, self.progress
         self._bus.publish(_BATCH_FETCHED)
-        limits, data_ran_out = job.limits, job.is_last_batch
-        last = data_ran_out or index + 1 >= limits.batches_an_epoch
+        last = job.ends_an_epoch(index)
         progress.count += 1
         progress.training = EpochPlace(progress.training.epoch, progress.count, "data" if last else "")
         progress.backwards = progress.count, 0
         self.move(job.words.step, index)
         self._bus.publish(_BATCH_STARTS)
+        self._audit_due = False
+        if progress.count + self._accumulation < self._auditor.schedule.due and index:
+            return
+        self._accumulation = (limits := job.limits).accumulation  # it changes between epochs at most
         until_step = 0 if last or not job.automatic_optimization else lengths.batches_until_step(limits, index)
         watched, self._audit_due = self._auditor.schedule.plan(progress.count, until_step)
         if watched:
@@ -94,18 +103,17 @@ class Loop:
             report.say(facts.opening_line(world_size))
 
     def backward_starts(self, loss: Tensor, synced: bool | None = None) -> None:
-        synced = self._job.syncs_gradients if synced is None else synced
+        synced = self._synced = self._job.syncs_gradients if synced is None else synced
         self._bus.publish(events.BackwardStarts(loss, synced))
         self.progress.backwards = self.progress.count, self.progress.backwards[1] + synced
         self.move("backward")
 
     def backward_ends(self, synced: bool | None = None) -> None:
         self.progress.place = "the end of backward"
-        if self._bus.is_heard(events.BackwardEnds):
-            self._bus.publish(events.BackwardEnds(self._job.syncs_gradients if synced is None else synced))
+        self._bus.publish(_BACKWARD_ENDS[self._synced if synced is None else synced])
 
-    def optimizer_steps(self, optimizer: Optimizer) -> None:
-        self.progress.move("the optimizer step")
+    def optimizer_steps(self, optimizer: Optimizer, *_: object) -> None:
+        self.progress.tick, self.progress.place = self.progress.tick + 1, "the optimizer step"
         if self._bus.is_heard(events.OptimizerSteps):
             self._bus.publish(events.OptimizerSteps(optimizer))
 
@@ -193,7 +201,7 @@ class Loop:
     def checkpoint_due(self) -> None:
         # No hook has run since the last audit where one callback saves twice, or two save.
         if self._checkpoint_audited_at != self.progress.tick and not self._report.has_stopped:
-            self.progress.move("saving a checkpoint")
+            self.progress.tick, self.progress.place = self.progress.tick + 1, "saving a checkpoint"
             self._auditor.audit(Point.CHECKPOINT)
             self._checkpoint_audited_at = self.progress.tick
 

@@ -19,16 +19,16 @@ class Schedule:
     def __init__(self, interval: int | None) -> None:
         self.stretches = interval is None
         self.interval = interval or DEFAULT_INTERVAL
-        self._due = 1
+        self.due = 1
         self._passes: dict[str, tuple[int, int]] = {}  # how many began, and the count at the latest audited one
 
     def plan(self, count: int, until_step: int) -> tuple[bool, bool]:
         """Whether batch number `count` is watched, and whether an audit follows it."""
-        if count + until_step < self._due:
+        if count + until_step < self.due:
             return False, False
         if until_step == 0:
             doubled = 1 << count.bit_length()
-            self._due = doubled if doubled < self.interval else (count // self.interval + 1) * self.interval
+            self.due = doubled if doubled < self.interval else (count // self.interval + 1) * self.interval
         return count == 1 or until_step < WATCHED_OF_A_WINDOW, count == 1 or until_step == 0
 
     def audits_pass(self, kind: str, count: int) -> bool:
@@ -41,10 +41,10 @@ class Schedule:
 
     def agree_on(self, interval: int, count: int) -> None:
         if interval != self.interval:
-            self.interval, self._due = interval, (count // interval + 1) * interval
+            self.interval, self.due = interval, (count // interval + 1) * interval
 
     def audit_next_batch(self) -> None:
-        self._due = 0
+        self.due = 0
 
     def fitting_interval(self, audit_seconds: float, batch_seconds: float) -> int:
         """The interval at which audits of this cost stay within the target."""

@@ -40,8 +40,6 @@ class Alone:
     def meet(self, point: str, text: str, decide: Decide, wait: Wait) -> str | None:
         return decide([text])
 
-    def raise_if_stopped(self) -> None: ...
-
     def stop_checks(self, reason: str) -> None: ...
 
     def share_error(self, error: BaseException) -> DDPGuardError | None:

@@ -172,7 +172,7 @@ class Watchdog:
         if notice.raised:
             self.first_error = notice
         if notice.fatal:
-            self.fatal = notice.fatal
+            self.fatal = self._heartbeat.progress.fatal = notice.fatal
             self._exit_at = time.monotonic() + SECONDS_TO_RAISE + 2 * self._heartbeat.period
         self.disbanded |= bool(notice.raised or notice.rank_lost or notice.checks_off)
         if notice.raised or notice.rank_lost or notice.findings or notice.fatal:

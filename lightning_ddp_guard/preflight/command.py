@@ -11,7 +11,7 @@ from lightning_ddp_guard.core.text import without_secrets
 from lightning_ddp_guard.preflight import rules  # noqa: F401  (registers them)
 from lightning_ddp_guard.preflight.launch.failures import CouldNotRun
 from lightning_ddp_guard.preflight.launch.options import ACCELERATORS, CheckOptions, ParityOptions, UserScript
-from lightning_ddp_guard.report import files, folder, html, run, terminal
+from lightning_ddp_guard.report import run, terminal
 from lightning_ddp_guard.report.document import Report
 from lightning_ddp_guard.run import flags
 
@@ -91,6 +91,7 @@ def parity(arguments: argparse.Namespace) -> int:
 
     def compare(script: UserScript, options: ParityOptions, progress: Progress) -> int:
         from lightning_ddp_guard.preflight.verdict import check
+        from lightning_ddp_guard.report import files
 
         outcome = check(script, options, progress)
         terminal.show(*outcome.texts(), file=sys.stdout)
@@ -112,6 +113,7 @@ def check(arguments: argparse.Namespace) -> int:
 
     def ask(script: UserScript, options: ParityOptions, progress: Progress) -> int:
         from lightning_ddp_guard.preflight.questions import ask_all
+        from lightning_ddp_guard.report import files, folder, html
 
         answers = ask_all(script, options, asked, progress)
         terminal.show(*answers.texts(), file=sys.stdout)

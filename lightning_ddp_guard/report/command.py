@@ -14,14 +14,6 @@ from lightning_ddp_guard.report.folder import StoredRun
 _CANNOT = 2
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a report, or a folder with any number of runs below it")
-    parser.add_argument("--html", action="store_true", help="also write the HTML page beside the JSON")
-    parser.add_argument("-o", "--output", metavar="FILE", help="write the HTML page here")
-    parser.add_argument("--fail-on", type=str.lower, choices=["error", "warning"], default="error", help="what exits 1")
-    parser.epilog = "Exit status, by the latest run in each report folder: 1 if one holds an error, 2 if unreadable."
-
-
 def run(arguments: argparse.Namespace) -> int:
     def say(message: str) -> None:
         for url in (arguments.path, arguments.output or ""):

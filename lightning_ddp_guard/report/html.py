@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import TYPE_CHECKING
 
 from lightning_ddp_guard.core.text import plural, printable
@@ -98,9 +97,11 @@ def _template() -> "jinja2.Template":
     import jinja2  # not needed until a run ends
 
     environment = jinja2.Environment(
-        autoescape=True, finalize=lambda value: printable(value) if type(value) is str else value
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    return environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
+    return environment.get_template("page.jinja")
 
 
 def _view(report: Report, title: str) -> dict[str, object]:

@@ -5,7 +5,6 @@ import os
 import tempfile
 from pathlib import Path
 
-from lightning_ddp_guard import watching
 from lightning_ddp_guard.core import config, options
 from lightning_ddp_guard.report import terminal
 from lightning_ddp_guard.run import child, flags
@@ -39,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     shared = Path(command[0]).name in _REMOTE_LAUNCHERS and os.access(".", os.W_OK)
     with tempfile.NamedTemporaryFile(prefix=".ddp-guard-", dir=os.getcwd() if shared else None) as marker:
         paths = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
-        variables |= {"PYTHONPATH": os.pathsep.join(paths), watching.MARKER_VARIABLE: marker.name}
+        variables |= {"PYTHONPATH": os.pathsep.join(paths), config.MARKER_VARIABLE: marker.name}
         code = child.run(command, os.environ | variables)
         if code != child.NOT_STARTED and not Path(marker.name).read_bytes():
             terminal.show(terminal.remark(_NOT_WATCHED))

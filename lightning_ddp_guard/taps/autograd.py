@@ -9,6 +9,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 TOP = 4
+_LEAF = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def nodes(root: Node, limit: int) -> Iterator[Node]:
@@ -23,11 +24,11 @@ def nodes(root: Node, limit: int) -> Iterator[Node]:
 
 
 def top_of(node: Node | None) -> tuple[type, ...]:
-    """The kinds of the first few nodes, along first inputs, without the leaf."""
+    """The kinds of the first few nodes, along first inputs that are no leaves."""
     kinds: list[type] = []
     while node is not None and len(kinds) < TOP and (edges := node.next_functions):
         kinds.append(type(node))
-        node = edges[0][0]
+        node = edges[type(edges[0][0]) is _LEAF and len(edges) > 1][0]
     return tuple(kinds)
 
 

@@ -34,11 +34,12 @@ class CollectiveLog:
     def attach(self, taps: Taps, lines: set[Line]) -> None:
         """The user's lines that issue one are added to `lines`."""
         self._first, self._lines = self.enqueued(), lines
+        self._names = _groups()  # torch's own table, which it keeps up
         tap_collectives(taps, self._note, issued=True)
 
     def _note(self, call: Collective) -> None:
         """Lightning issues one for every batch, so this is kept short."""
-        group = _groups().get(call.group, "")
+        group = self._names.get(call.group, "")
         if line := stack.calling_line():
             self._lines.add(line)
         if call.operation == POINT_TO_POINT:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.core.job import Job, uses_manual_optimization
 from lightning_ddp_guard.taps.patches import private
 from lightning_ddp_guard.taps.tap import Taps
@@ -50,11 +51,6 @@ def broadcast_buffers_now(wrapper: DistributedDataParallel | None) -> None:
         wrapper.require_forward_param_sync = False
 
 
-def backward_syncs(wrapper: DistributedDataParallel | None) -> bool:
-    """Whether a backward pass made now takes part in the all-reduce."""
-    return wrapper is not None and wrapper.require_backward_grad_sync
-
-
 def is_in_a_bucket(gradient: Tensor) -> bool:
     """Under `gradient_as_bucket_view`, unless gradients are set to None between steps."""
     return gradient._base is not None or gradient.untyped_storage().nbytes() > gradient.nbytes
@@ -70,7 +66,9 @@ def reduced_names(wrapper: DistributedDataParallel, model: nn.Module) -> list[st
 def awaited_gradients(wrapper: DistributedDataParallel) -> list[int]:
     """The places of those that the reducer still waits for after a backward pass. It tells the first 100."""
     try:
-        private(wrapper, "_check_reducer_finalized")()
+        wrapper.reducer._check_reducer_finalized()
+    except AttributeError:
+        raise Unavailable("Reducer._check_reducer_finalized is not in this version") from None
     except RuntimeError as unfinished:
         listed = re.search(r"indices which did not receive grad for rank \d+:([ \d]*)", str(unfinished))
         return [int(place) for place in listed[1].split()] if listed else []

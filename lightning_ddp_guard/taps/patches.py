@@ -104,7 +104,7 @@ class Patch:
         """On a class it must bind like a method, and dynamo accepts nothing but a function there."""
 
         def method(*args: object, **kwargs: object) -> object:
-            return self(*args, **kwargs)
+            return self(*args, **kwargs) if torch.compiler.is_compiling() else self._call(*args, **kwargs)
 
         functools.update_wrapper(method, self.__wrapped__)
         # Findings name what the user's line called, and read that from the stack.

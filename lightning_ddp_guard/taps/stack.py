@@ -6,7 +6,7 @@ import signal
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ PLUMBING |= {"torchmetrics", "accelerate", "lightning_ddp_guard"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 _PYTHONS = (sysconfig.get_path("stdlib"), "<frozen", "<string>")
 _LIBRARIES = (*_INSTALLED, *_PYTHONS)
+_called_from: dict[int, Line | None] = {}  # by the id of some code, whose own hash is slow
 
 
 class Frame(NamedTuple):
@@ -62,11 +63,19 @@ def users_line(frames: Iterable[Frame]) -> Line | None:
     return in_a_library
 
 
+def take_as_called_from_here(code: CodeType) -> Callable[[], object]:
+    """Spares the walk through a framework's loop, for code that only that loop calls. Returns what undoes it."""
+    _called_from[id(code)] = calling_line()
+    return lambda: _called_from.pop(id(code), None)
+
+
 def calling_line() -> Line | None:
     """The `users_line` of this call, cheaply enough for every collective."""
     inner = frame = sys._getframe()
-    while frame.f_back is not None and _is_plumbing(frame.f_globals.get("__name__")):
-        inner, frame = frame, frame.f_back
+    while (outer := frame.f_back) is not None and _is_plumbing(frame.f_globals.get("__name__")):
+        if id(frame.f_code) in _called_from:
+            return _called_from[id(frame.f_code)]
+        inner, frame = frame, outer
     if frame.f_code.co_filename.startswith(_LIBRARIES) or _is_plumbing(frame.f_globals.get("__name__")):
         return users_line(outward(inner))
     return _line(frame.f_code, frame.f_lineno, inner.f_code)

@@ -1,9 +1,9 @@
 """`Tap`: the one way in which the guard's code gets to run inside a job."""
 
 import functools
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from time import perf_counter
 from types import TracebackType
 from typing import Generic, ParamSpec, Protocol, TypeVar
 
@@ -14,6 +14,7 @@ from lightning_ddp_guard.taps.patches import Call, Patch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Heard = TypeVar("Heard")
 
 
 class Meter:
@@ -26,7 +27,7 @@ class Meter:
     def stop(self) -> None:
         since, self.running_since = self.running_since, None
         if since is not None:
-            self.spent += time.perf_counter() - since
+            self.spent += perf_counter() - since
 
     def uncounted(self, call: Call, /, *args: object, **kwargs: object) -> object:
         """Run the job's own code from inside a tap."""
@@ -34,7 +35,7 @@ class Meter:
         try:
             return call(*args, **kwargs)
         finally:
-            self.running_since = time.perf_counter()
+            self.running_since = perf_counter()
 
 
 @dataclass
@@ -59,15 +60,25 @@ class Tap(Generic[Arguments, Result]):
         if not self._active or account.silenced:
             return None
         if outermost := meter.running_since is None:
-            meter.running_since = time.perf_counter()
+            meter.running_since = perf_counter()
         try:
             return self._act(*args, **kwargs)
         except Exception as error:
             account.on_error(error)
             return None
         finally:
-            if outermost:
-                meter.stop()
+            if outermost and (since := meter.running_since) is not None:  # `meter.stop()`, without its call
+                meter.spent, meter.running_since = meter.spent + perf_counter() - since, None
+
+    @staticmethod
+    def call_each(taps: Iterable["Tap[[Heard], None]"], argument: Heard) -> None:
+        """From inside a tap, whose meter is running. This is on every batch's path, where each call counts."""
+        for tap in taps:
+            if tap._active and not tap._account.silenced:
+                try:
+                    tap._act(argument)
+                except Exception as error:
+                    tap._account.on_error(error)
 
     def remove(self) -> None:
         """Whoever still holds the tap can call it, to no effect."""

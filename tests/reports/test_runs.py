@@ -243,7 +243,7 @@ def test_findings_reach_the_loggers_with_their_text_while_the_job_runs(launch):
         loggers = [
             CSVLogger(".", "csv", 0),
             TensorBoardLogger(".", "board", 0),
-            bare(WandbLogger),
+            bare(WandbLogger, _wandb_init={}),
             bare(MLFlowLogger, _log_batch_kwargs={}),
         ]
         fit(model := Model(), logger=loggers, max_epochs=3)

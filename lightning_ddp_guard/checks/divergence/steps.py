@@ -3,7 +3,6 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -27,7 +26,7 @@ class Steps:
         self._is_compared, self.trained = is_compared, set[str]()  # the names that have had a gradient
         self._observer, self._job, self._inventory = observer, observer.job, inventory
         self._passes, self._last_was_synced = 0, False
-        self._passes_at: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # as of its latest step
+        self._passes_at: dict[int, int] = {}  # by an optimizer's id, as of its latest step
         self._strays = 0
         self._noted: dict[str, list[tuple[int, Backward, Line | None]]] = defaultdict(list)
         self._audited = dict(self._noted)
@@ -46,7 +45,7 @@ class Steps:
     def _backward_before(self, optimizer: Optimizer) -> Backward:
         if known := self._job.backward_before(optimizer):
             return known
-        if self._passes_at.get(optimizer, 0) == self._passes:
+        if self._passes_at.get(id(optimizer), 0) == self._passes:
             return "unseen"
         return "synced" if self._last_was_synced else "unsynced"
 
@@ -57,11 +56,11 @@ class Steps:
             self._strays += 1
             if self._strays.bit_count() == 1:
                 self._note(optimizer)
-        self._passes_at[optimizer] = self._passes
+        self._passes_at[id(optimizer)] = self._passes
 
     def _note(self, optimizer: Optimizer) -> None:
         backward, line = self._backward_before(optimizer), stack.calling_line()
-        self._passes_at[optimizer] = self._passes
+        self._passes_at[id(optimizer)] = self._passes
         stepped = {name: t for name, t in self._inventory.stepped_by(optimizer).items() if self._is_compared(t)}
         used = {name: t.grad for name, t in stepped.items() if t.grad is not None and not meshes.is_partial(t.grad)}
         self.trained.update(used)

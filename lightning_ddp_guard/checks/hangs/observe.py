@@ -22,9 +22,8 @@ class EpochLengths(Observer):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._is_stream = False
         self.listen(EpochStarts, self._epoch_starts)
-        self.listen(BatchStarts, self._batch_starts)
+        self._in_a_stream = self.taps.nested()
         self.listen(BatchesEnded, self._batches_ended)
 
     def observe(self, point: Point) -> Iterator[EpochLength]:
@@ -34,10 +33,12 @@ class EpochLengths(Observer):
             yield EpochLength(limits.batches_an_epoch, needed=(steps - job.step) * limits.accumulation)
 
     def _epoch_starts(self, _: EpochStarts) -> None:
-        self._is_stream = math.isinf(self.job.limits.batches_an_epoch)
+        self._in_a_stream.remove()
+        if math.isinf(self.job.limits.batches_an_epoch) and self.job.has_trainer:
+            self.listen(BatchStarts, self._batch_starts, self._in_a_stream)
 
     def _batch_starts(self, _: BatchStarts) -> None:
-        if self._is_stream and self.progress.training.end:
+        if self.progress.training.end:
             self.meet("last-batch", EpochEnded(), wait=Wait.AS_THE_JOB_WOULD)
 
     def _batches_ended(self, _: BatchesEnded) -> None:

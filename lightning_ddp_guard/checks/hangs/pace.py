@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
 import torch.distributed as dist
-from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -21,7 +20,7 @@ from lightning_ddp_guard.core.events import Point
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.line import Line
 from lightning_ddp_guard.engine.observer import Context, Observer
-from lightning_ddp_guard.taps import stopwatch
+from lightning_ddp_guard.taps import autograd, stopwatch
 from lightning_ddp_guard.taps.collectives import tap_collectives
 from lightning_ddp_guard.taps.stopwatch import Moment
 
@@ -124,8 +123,9 @@ class Timings(Observer):
         self._pass_taps.remove()
         if (root := backward.loss.grad_fn) is not None:
             own_part_ends = self._pass_taps.add(lambda: self._mark("waiting"))
-            queue = Variable._execution_engine.queue_callback
-            self._pass_taps.hook(root.register_prehook, lambda _: queue(own_part_ends), in_compiled_code=False)
+            self._pass_taps.hook(
+                root.register_prehook, lambda _: autograd.when_backward_ends(own_part_ends), in_compiled_code=False
+            )
             self._mark("compute")
 
     def observe(self, point: Point) -> Iterator[Pace]:

@@ -32,7 +32,7 @@ class LossValues(Observer):
 
     def _backward_starts(self, event: BackwardStarts) -> None:
         if len(self._moments) < MAX_UNREAD:
-            loss = local_shard(event.loss).detach()
+            loss = (event.loss if type(event.loss) is Tensor else local_shard(event.loss)).detach()
             # Under automatic optimization the tensor is the loop's own, and keeping it costs no kernel.
             self._losses.append(loss if self._automatic else loss.sum())
             self._moments.append((self.job.step, self.progress.training.epoch, self.progress.batch))

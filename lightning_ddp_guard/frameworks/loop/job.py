@@ -93,6 +93,9 @@ class LoopJob:
         """DDP decides that in the forward pass, where the driver asks it."""
         return meshes.reduces_gradients(self._shard_groups)
 
+    def ends_an_epoch(self, index: int) -> bool:
+        return False
+
     def wrapped_of(self, optimizer: Optimizer) -> Sequence[Wrapped]:
         if len(self.wrapped) == 1 and self.stepping.leads(optimizer):
             return self.wrapped

@@ -6,8 +6,7 @@ The guard hears each hook just before the callbacks do, and is none of them, so 
 import importlib
 from collections.abc import Callable
 from contextlib import suppress
-
-from torch.optim import Optimizer
+from types import ModuleType
 
 from lightning_ddp_guard.core.errors import Unavailable
 from lightning_ddp_guard.engine.loop import STATE_FORMAT, Loop
@@ -23,6 +22,10 @@ Checkpoint = dict[str, object]
 _TUNERS = {"callbacks.LearningRateFinder": "lr_find", "callbacks.BatchSizeFinder": "scale_batch_size"}
 
 
+def _callers(trainer: Trainer) -> ModuleType:
+    return importlib.import_module(f"{namespace_of(trainer).__name__}.trainer.call")
+
+
 def _before_callbacks(trainer: Trainer, taps: Taps, caller: str, act: Callable[..., None]) -> None:
     """`caller` is one of the functions through which Lightning calls all callbacks."""
 
@@ -35,7 +38,7 @@ def _before_callbacks(trainer: Trainer, taps: Taps, caller: str, act: Callable[.
         taps.before(trainer, caller, act)
     else:
         tap = taps.add(act)
-        taps.instead(importlib.import_module(f"{namespace_of(trainer).__name__}.trainer.call"), caller, if_ours)
+        taps.instead(_callers(trainer), caller, if_ours)
 
 
 class Hooks:
@@ -45,18 +48,21 @@ class Hooks:
         self, trainer: Trainer, job: TrainerJob, loop: Loop, taps: Taps, end: Callable[[BaseException | None], None]
     ) -> None:
         self._trainer, self._job, self._loop, self._taps = trainer, job, loop, taps
-        self._endings: dict[str, Callable[..., None]] = {"teardown": lambda *_: end(None), "on_exception": end}
+        self._endings: dict[str, Callable[..., None]] = {
+            "teardown": taps.add(lambda *_: end(None)),
+            "on_exception": taps.add(end),
+        }
         self._after_batch = taps.nested()
         self._tuning = self._data_seen = False
         self.first_step = 0
         self._has_epoch_start = self._has_epoch_end = False
-        self._by_name: dict[str, Callable[..., None]] = {
+        acts: dict[str, Callable[..., None]] = {
             "on_train_start": self._on_train_start,
             "on_train_epoch_start": self._on_train_epoch_start,
             "on_train_batch_start": loop.batch_starts,
             "on_before_backward": loop.backward_starts,
             "on_after_backward": loop.backward_ends,
-            "on_before_optimizer_step": self._on_before_optimizer_step,
+            "on_before_optimizer_step": loop.optimizer_steps,
             "on_train_batch_end": self._on_train_batch_end,
             "on_train_epoch_end": self._on_train_epoch_end,
             "on_train_end": self._on_train_end,
@@ -74,16 +80,25 @@ class Hooks:
             "on_predict_batch_end": self._on_evaluation_batch_end,
             "on_predict_epoch_end": lambda *_: loop.evaluation_hooks_start(),
         }
-        _before_callbacks(trainer, taps, "_call_callback_hooks", self._hear)
+        self._by_name = {name: taps.add(act) for name, act in acts.items()}
+        if legacy.applies(trainer):
+            taps.instead(trainer, "_call_callback_hooks", self._hear_in_a_method)
+        else:
+            taps.instead(_callers(trainer), "_call_callback_hooks", self._hear)
         _before_callbacks(trainer, taps, "_call_callbacks_on_save_checkpoint", self._on_save_checkpoint)
         _before_callbacks(trainer, taps, "_call_callbacks_on_load_checkpoint", self._on_load_checkpoint)
 
-    def _hear(self, hook: str, /, *args: object, monitoring_callbacks: bool | None = None, **_: object) -> None:
-        # Checkpoints and early stops get `on_train_epoch_end` in a second call.
-        if (act := self._by_name.get(hook)) and not monitoring_callbacks and not self._tuning:
-            act(*args)
-        elif hook in self._endings:  # while tuning too
-            self._endings[hook](*args)
+    def _hear(self, call: Call, trainer: Trainer, hook: str, /, *args: object, **kwargs: object) -> object:
+        if trainer is self._trainer:
+            # Checkpoints and early stops get `on_train_epoch_end` in a second call.
+            if (tap := self._by_name.get(hook)) and not self._tuning and not kwargs.get("monitoring_callbacks"):
+                tap(*args)
+            elif hook in self._endings:  # while tuning too
+                self._endings[hook](*args)
+        return call(trainer, hook, *args, **kwargs)
+
+    def _hear_in_a_method(self, call: Call, hook: str, /, *args: object, **kwargs: object) -> object:
+        return self._hear(lambda *_, **__: call(hook, *args, **kwargs), self._trainer, hook, *args, **kwargs)
 
     def attach_to_loops(self) -> None:
         """After the checks have attached, so that an audit lies outside what they hear."""
@@ -94,6 +109,12 @@ class Hooks:
         with suppress(Unavailable):
             taps.after(private(trainer, "_logger_connector"), "on_epoch_end", self._epoch_ended)
             self._has_epoch_end = True
+        with suppress(Unavailable):  # a collective on every batch
+            taps.defer(
+                stack.take_as_called_from_here(
+                    private(trainer, "fit_loop.epoch_loop._broadcast_sigterm_tensor.__code__")
+                )
+            )
         if self._job.stage == "predict":  # after the module's own last hook
             with suppress(Unavailable):
                 taps.after(trainer.strategy, "on_predict_end", self._loop.prediction_ended)
@@ -133,9 +154,6 @@ class Hooks:
             new = not self._data_seen or bool(private(self._trainer, "reload_dataloaders_every_n_epochs"))
             self._data_seen = True
             self._loop.epoch_starts(new)
-
-    def _on_before_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._loop.optimizer_steps(optimizer)
 
     def _on_train_batch_end(self, *_: object) -> None:
         self._loop.move("the end of the batch")

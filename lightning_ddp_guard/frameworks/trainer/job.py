@@ -16,7 +16,7 @@ from lightning_ddp_guard.frameworks.trainer import legacy, topology
 from lightning_ddp_guard.frameworks.trainer.logs import TrainerLogs, evaluation_loop
 from lightning_ddp_guard.frameworks.trainer.namespaces import Trainer, classes, namespace_of
 from lightning_ddp_guard.frameworks.trainer.wording import TRAINER_WORDS
-from lightning_ddp_guard.taps import ddp, meshes, source, stack
+from lightning_ddp_guard.taps import meshes, source, stack
 from lightning_ddp_guard.taps.patches import private
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class TrainerJob:
     has_trainer = True
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
+        self._trainer, self._module, self._strategy = trainer, trainer.lightning_module, trainer.strategy
         self._legacy = legacy.applies(trainer)
         self.stage: str = private(trainer, "state.fn.value")
         self.topology = topology.of_ranks(trainer)
@@ -84,6 +84,9 @@ class TrainerJob:
     def is_last_batch(self) -> bool:
         return self._trainer.is_last_batch
 
+    def ends_an_epoch(self, index: int) -> bool:
+        return self._trainer.is_last_batch or index + 1 >= self._trainer.num_training_batches
+
     @property
     def terminating(self) -> bool:
         return bool(getattr(self._trainer, "received_sigterm", False))
@@ -94,16 +97,18 @@ class TrainerJob:
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        model = self._trainer.strategy.model
+        model = self._strategy.model
         return model if isinstance(model, DistributedDataParallel) else None
 
     @property
     def wrappers(self) -> Sequence[DistributedDataParallel]:
-        return [] if (wrapper := self.ddp) is None else [wrapper]
+        return [model] if isinstance(model := self._strategy.model, DistributedDataParallel) else []
 
     @property
     def syncs_gradients(self) -> bool:
-        return ddp.backward_syncs(self.ddp) or meshes.reduces_gradients(self._shard_groups)
+        if isinstance(model := self._strategy.model, DistributedDataParallel) and model.require_backward_grad_sync:
+            return True
+        return meshes.reduces_gradients(self._shard_groups)
 
     def backward_before(self, optimizer: Optimizer) -> None:
         return None
@@ -162,7 +167,7 @@ class TrainerJob:
     def training_iterators(self) -> Sequence[object]:
         if self._legacy:
             return legacy.training_iterators(self._trainer)
-        combined = private(self._trainer, "fit_loop._combined_loader")
+        combined = getattr(self._trainer.fit_loop, "_combined_loader", None)
         return getattr(getattr(combined, "_iterator", None), "iterators", ())
 
     def split_by_loader(self, batch: object) -> Sequence[object]:
