@@ -1,6 +1,7 @@
 """How often `slow-rank` names a rank that is 30% slower, and how often it speaks in a healthy job."""
 
 import os
+import random
 import time
 from contextlib import contextmanager
 
@@ -11,7 +12,7 @@ import lightning_ddp_guard as guard
 from benchmarks import models
 from benchmarks.harness import FORK, make_trainer, on_ranks, table
 
-RUNS, STEPS, SLOWER = 20, 48, 0.3
+RUNS, SLOWER, SIDE = 20, 0.3, 28
 
 
 class Drags(torch.autograd.Function):
@@ -37,11 +38,23 @@ class Network(nn.Sequential):
         return super().forward(Drags.apply(x * self.scale, self.share))
 
 
-def named(slow_rank):
+class OnADevice(nn.Linear):
+    """It waits as for a GPU, 20 ms give or take 10%."""
+
+    def __init__(self, share):
+        super().__init__(3 * SIDE**2, 10)
+        self.share = share
+
+    def forward(self, x):
+        time.sleep(0.02 * (1 + self.share) * random.SystemRandom().uniform(0.9, 1.1))
+        return super().forward(x.flatten(1))
+
+
+def named(network, steps, slow_rank):
     def job():
         share = SLOWER * (int(os.environ["LOCAL_RANK"]) == slow_rank)
-        trainer = make_trainer(guard.DDPGuardStrategy(), STEPS)
-        trainer.fit(models.Job(Network(share), (3, 48, 48), 16))
+        trainer = make_trainer(guard.DDPGuardStrategy(), steps)
+        trainer.fit(models.Job(network(share), (3, SIDE, SIDE), 16))
         return [finding.subject for finding in trainer.strategy.findings if finding.rule == "slow-rank"]
 
     return on_ranks(job)[0]
@@ -64,10 +77,15 @@ def busy_cores():
             burner.kill()
 
 
-def main():
-    found = sum(named(run % 2) == [f"rank {run % 2}"] for run in range(RUNS))
-    alarms = sum(bool(named(None)) for _ in range(RUNS))
+def row(name, network, steps):
+    found = sum(named(network, steps, run % 2) == [f"rank {run % 2}"] for run in range(RUNS))
+    alarms = sum(bool(named(network, steps, None)) for _ in range(RUNS))
     with busy_cores():
-        busy = sum(bool(named(None)) for _ in range(RUNS))
-    rows = [(f"One rank {SLOWER:.0%} slower", found), ("Healthy", alarms), ("Healthy, with every core kept busy", busy)]
-    table([f"Job of {STEPS} steps", f"Runs of {RUNS} with a finding"], rows)
+        busy = sum(bool(named(network, 40, None)) for _ in range(RUNS))
+    return name, *(f"{count} of {RUNS}" for count in (found, alarms, busy))
+
+
+def main():
+    jobs = [("40 steps that wait, as for a GPU", OnADevice, 40), ("130 steps that compute on a CPU core", Network, 130)]
+    header = ["Job", f"A rank {SLOWER:.0%} slower is named", "Alarms when healthy", "The same, 40 steps on busy cores"]
+    table(header, (row(*job) for job in jobs))

@@ -19,9 +19,9 @@ PAUSE = 0.04
 
 
 class SlowRows(Rows):
-    def __init__(self, ranks):
+    def __init__(self, ranks, workers=0):
         super().__init__(2 * 8 * 36)
-        self.pause = PAUSE if rank() in ranks else 0.002
+        self.pause = PAUSE * (1 + 2 * workers) if rank() in ranks else 0.002
 
     def __getitems__(self, indices):
         time.sleep(self.pause)
@@ -35,7 +35,10 @@ class SlowBackward(nn.Module):
 
 
 def in_a_trainer(model, slow=(), **loader):
-    return lambda: fit(model(), DataLoader(SlowRows(slow), 8, shuffle=True, **loader), max_epochs=1) and None
+    return lambda: (
+        fit(model(), DataLoader(SlowRows(slow, loader.get("num_workers", 0)), 8, shuffle=True, **loader), max_epochs=1)
+        and None
+    )
 
 
 def test_a_slow_backward_pass_behind_layers_that_communicate(launch):

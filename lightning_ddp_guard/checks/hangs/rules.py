@@ -109,7 +109,7 @@ class SlowRank(Rule, family=FAMILY):
 
     Step times hide it, since all ranks wait for the slowest. So a few batches are timed every other second, and split
     into loading, the forward and backward passes, and waits for other ranks. A warning where a rank's own part takes
-    15% longer than a typical rank's in most of 24 batches or more, the others are seen to wait, and that costs 10% of
+    18% longer than a typical rank's in most of 24 batches or more, the others are seen to wait, and that costs 10% of
     the job's time and 2 ms a batch. The first batches, hooks, the optimizer, evaluations and checkpoints do not count,
     nor does the wait for a CPU core; on a machine that is short of cores, it takes 60%.
 

@@ -9,7 +9,7 @@ from lightning_ddp_guard.core import ranks
 from lightning_ddp_guard.core.judge import Outcomes, Settings, judges
 from lightning_ddp_guard.core.record import Record
 
-SLOWER_BY = 0.15  # than a typical rank's own time
+SLOWER_BY = 0.18  # than a typical rank's own time; two cores of a virtual machine differ by up to 16% for seconds
 SLOWER_BY_ON_A_BUSY_MACHINE = 0.6  # where cores are shared, one is often slower for a while
 BUSY = 0.1  # of its time, a rank waits for a core
 LEAST_SHARE = 0.1  # of the job's time
