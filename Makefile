@@ -43,7 +43,7 @@ docs: .venv/.ready
 # torch and torchvision come from conda-forge, which has matching CPU builds; the rest comes from pip.
 # Any of micromamba, mamba and conda will do: make compat CONDA=mamba
 CONDA ?= micromamba
-COMPAT = launchers scripts bolts lightly models oldest newest shipping
+COMPAT = launchers scripts manual bolts lightly models oldest newest shipping
 compat_test = $(<D)/bin/python -m pytest -q --disable-warnings
 
 .PHONY: compat compat-ci $(COMPAT:%=compat-%)
@@ -56,6 +56,9 @@ compat-launchers: .venv/.ready
 
 compat-scripts: .venv/.ready
 	CUDA_VISIBLE_DEVICES= $(compat_test) -n 3 --dist worksteal tests/parity tests/examples
+
+compat-manual: .venv/.ready
+	CUDA_VISIBLE_DEVICES= $(compat_test) -n 2 tests/compat/test_manual.py
 
 compat-bolts: .venv-bolts/.built
 	$(compat_test) tests/compat/test_bolts.py tests/compat/test_versions.py

@@ -21,7 +21,7 @@ PLANTED = {
     "metric": ("unsynced-metric", "self.log(..., sync_dist=True)"),
     "batchnorm": ("unsynced-batchnorm", "guard.SyncBatchNorm.convert_sync_batchnorm(model)"),
     "queue": ("ungathered-queue", "enqueue guard.gather(keys)"),
-    "rate": ("unscaled-lr", "multiply the rate by the number of ranks"),
+    "rate": ("unscaled-lr", "multiply the learning rate by the number of ranks"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The rate was tuned on one GPU, and is kept on all of them.
+"""The learning rate was tuned on one GPU, and is kept on all of them.
 
 ddp-guard run --reference-lr 0.1 --reference-batch-size 16 -- torchrun --nproc-per-node 4 examples/more_ranks_ddp.py
 """

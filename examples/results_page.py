@@ -59,7 +59,14 @@ def table(*rows):
 
 def tables(one_rank, scalings, comparisons):
     by_ranks = table(
-        ("1. Ranks", "Same rate", "Finding", "Linear rate", "Measured gain", "Rate and epochs from the gain"),
+        (
+            "1. Ranks",
+            "Same learning rate",
+            "Finding",
+            "Scaled linearly",
+            "Measured gain",
+            "Learning rate and epochs from the gain",
+        ),
         (1, spread(one_rank), "", "", "", ""),
         *(
             (s.ranks, spread(s.unchanged), rules(s.found), spread(s.linear), spread(s.gains, 2), spread(s.with_gain))

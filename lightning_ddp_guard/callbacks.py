@@ -126,7 +126,7 @@ class QueueGuard(_Guard):
 
 
 class LRScalingGuard(_Guard):
-    """Rates, schedules and accumulation against the global batch."""
+    """Learning rates, schedules and accumulation against the global batch."""
 
     _family = "LRScalingGuard"
 
@@ -137,13 +137,13 @@ class LRScalingGuard(_Guard):
         rule: str | Callable[[float], float] = "auto",
         **kwargs: Any,
     ) -> None:
-        """Declare the recipe that the rate must follow from.
+        """Declare the recipe that the learning rate must follow from.
 
         Args:
-            reference_lr: The peak rate that worked, or one for each optimizer.
+            reference_lr: The peak learning rate that worked, or one for each optimizer.
             reference_batch_size: The global batch that it worked at.
             rule: "linear", "sqrt", "none", "auto" (anything from sqrt to linear), or a function from the
-                ratio of the batches to the factor on the rate.
+                ratio of the batches to the factor on the learning rate.
         """
         super().__init__(**kwargs)
         self._settings = Reference.parse(reference_lr, reference_batch_size, rule)

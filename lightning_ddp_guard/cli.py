@@ -1,7 +1,9 @@
 """The `ddp-guard` command."""
 
 import argparse
+import re
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -36,6 +38,10 @@ def _rules(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _for_a_terminal(markdown: str) -> str:
+    return re.sub(r"(?s)```python\n(.*?)\n```", lambda code: textwrap.indent(code[1], "    "), markdown)
+
+
 def _explain(arguments: argparse.Namespace) -> int:
     try:
         rule = rule_named(arguments.rule)
@@ -43,7 +49,7 @@ def _explain(arguments: argparse.Namespace) -> int:
         terminal.show(terminal.remark(str(error)))
         return 2
     title = Text(f"{rule.id} ({rule.family})\n", "bold")
-    terminal.show(title, Text(rule.documentation()), file=sys.stdout)
+    terminal.show(title, Text(_for_a_terminal(rule.page())), file=sys.stdout)
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from importlib.resources import files
 from typing import ClassVar
 
 from typing_extensions import Unpack
@@ -41,6 +42,25 @@ class Rule:
     @classmethod
     def documentation(cls) -> str:
         return inspect.cleandoc(cls.__doc__ or "")
+
+    @classmethod
+    def example(cls) -> str:
+        """A few wrong lines and the right ones, from `examples.md` beside the rule's module."""
+        text = files(cls.__module__.rpartition(".")[0]).joinpath("examples.md").read_text("utf-8")
+        return text.partition(f"\n## {cls.id}\n")[2].partition("\n## ")[0].strip()
+
+    @classmethod
+    def loops(cls) -> str:
+        loops = (
+            "a Lightning Trainer only"
+            if cls.needs_trainer
+            else "a Trainer, plain DDP, Fabric, Accelerate and transformers"
+        )
+        return f"Covers {loops}." + " The repair needs a Trainer." * (cls.repairable and not cls.needs_trainer)
+
+    @classmethod
+    def page(cls) -> str:
+        return f"{cls.documentation()}\n\n{cls.loops()}\n\n{cls.example()}"
 
     @classmethod
     def summary(cls) -> str:

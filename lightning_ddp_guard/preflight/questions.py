@@ -27,7 +27,9 @@ def ask_all(script: UserScript, options: ParityOptions, asked: CheckOptions, pro
                 raise error
             failure = str(error)
         if not (asked.world_size or runtime.first.declared_ranks):
-            rules.notes.append(f"Sizes and rates were judged for {launcher.ranks} ranks. For more, pass --world-size.")
+            rules.notes.append(
+                f"Batch sizes and learning rates were judged for {launcher.ranks} ranks. For more, pass --world-size."
+            )
         parity = _parity(launcher, options, runtime, asked.may_shorten and runtime.first.is_slow, progress)
         resume = resuming.ask(launcher, runtime.rehearsal, runtime.ranks, progress)
     chosen = guard_options.resolve(asked.given, {"fail_on": "warning"})

@@ -15,7 +15,7 @@ class GradientScale(Rule, family="parity"):
     the factor acts as a change of learning rate whenever the number of GPUs changes. Adam hides it, except
     in clipping and in the balance between loss terms.
 
-    **Fix:** average the loss over the batch and leave the world size out of it. Gather with
+    Fix: average the loss over the batch and leave the world size out of it. Gather with
     `lightning_ddp_guard.gather(x)`, which sums the gradient from all ranks. Clip as in one process.
     """
 
@@ -30,7 +30,7 @@ class BatchCoupledLayer(Rule, family="parity"):
     For BatchNorm with 16 samples a rank or more that is commonly accepted, and the finding is a warning.
     After a BatchNorm the check runs again with the layers synchronised, to look for a second cause.
 
-    **Fix:** for BatchNorm, `Trainer(sync_batchnorm=True)`, or accept it with `--accept-batchnorm`. In other
+    Fix: for BatchNorm, `Trainer(sync_batchnorm=True)`, or accept it with `--accept-batchnorm`. In other
     layers take batch statistics over `lightning_ddp_guard.gather(x)`, and mask padding out.
     """
 
@@ -45,7 +45,7 @@ class BatchCoupledLoss(Rule, family="parity"):
     mean over tokens or boxes weights each rank equally, however many it has. Dice, variance and correlation
     terms are computed on a part of the batch. The finding tells uneven targets from samples that are coupled.
 
-    **Fix:** compute the loss on `lightning_ddp_guard.gather(features)`. For a mean over a varying number of
+    Fix: compute the loss on `lightning_ddp_guard.gather(features)`. For a mean over a varying number of
     targets, return `lightning_ddp_guard.global_mean(summed_loss, count)`.
     """
 
@@ -60,7 +60,7 @@ class GradientMismatch(Rule, family="parity"):
     and `torch.distributed.all_gather` do. A buffer that differs is a queue or a centre that was updated from
     one rank's samples. Ranks that disagree have a tensor that DDP does not reduce.
 
-    **Fix:** gather with `lightning_ddp_guard.gather(x)`, also before updating a buffer. Create and unfreeze
+    Fix: gather with `lightning_ddp_guard.gather(x)`, also before updating a buffer. Create and unfreeze
     every parameter before DDP wraps the model, and call `self.manual_backward` in manual optimization.
     """
 
@@ -80,13 +80,13 @@ class MetricParity(Rule, family="parity"):
     A printed number is a warning, and only for an exact relation: it is one rank's share of a total or of an
     evaluation, the sum of the ranks' means, or 1/N of the truth. A rank's own training loss is fine.
 
-    **Fix:** log means with `sync_dist=True` and sums with `sync_dist=True, reduce_fx="sum"`. For anything
+    Fix: log means with `sync_dist=True` and sums with `sync_dist=True, reduce_fx="sum"`. For anything
     else log a torchmetrics object. Pair gathered results with a table by an index that comes with each sample.
     In a plain loop, all-reduce the total and the count. Leave a value out with `--ignore-metric`.
     """
 
 
-class ResumeMismatch(Rule, family="parity"):
+class ResumeMismatch(Rule, family="parity", needs_trainer=True):
     """A resumed run departs from the unbroken one.
 
     `ddp-guard check` saves a Trainer's checkpoint at the end of an epoch, resumes from it in new processes, and
@@ -96,6 +96,6 @@ class ResumeMismatch(Rule, family="parity"):
 
     What Lightning never restores is a note: the random streams, and the epoch of a sampler behind loader workers.
 
-    **Fix:** keep the value in the checkpoint: as a buffer, in `on_save_checkpoint` and `on_load_checkpoint`, or in a
+    Fix: keep the value in the checkpoint: as a buffer, in `on_save_checkpoint` and `on_load_checkpoint`, or in a
     callback's `state_dict` and `load_state_dict`. Or work it out from `self.global_step`.
     """

@@ -35,7 +35,7 @@ class LiveReport:
         self._lock = threading.RLock()
         self._unwritten: tuple[Report, bool] | None = None  # the latest state, and whether with its page
         self._writer: threading.Thread | None = None
-        self._write_failed = self._warned = False
+        self._write_failed = self._warned = self._has_page = False
 
     @property
     def path(self) -> str:
@@ -117,8 +117,8 @@ class LiveReport:
                 parent.write(self.document)
             if not (self.speaks and self.folder) or (self.waits_for_a_finding and not self.document.findings):
                 return False
-            page = page or final or bool(self._unwritten and self._unwritten[1])
-            self._unwritten = copy.deepcopy(self.document), page
+            self._has_page |= page or final  # from then on it is kept true
+            self._unwritten = copy.deepcopy(self.document), self._has_page
             if self._writer is None:
                 self._writer = threading.Thread(target=self._write_latest, name="ddp-guard-writer", daemon=True)
                 self._writer.start()

@@ -30,11 +30,11 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_catches_a_fault_and_runs_parity(tmp_path, source):
+def test_an_installed_copy_catches_a_fault_and_checks_an_example(tmp_path, source):
     succeed([sys.executable, "-m", "venv", "env"], tmp_path)
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/ddp-guard"
     torch = f"torch=={version('torch').partition('+')[0]}"
-    succeed([python, "-m", "pip", "install", "--quiet", torch, source(tmp_path)], tmp_path)
+    succeed([python, "-m", "pip", "install", "--quiet", torch, "scikit-learn", source(tmp_path)], tmp_path)
     (package,) = tmp_path.glob("env/lib/*/site-packages/lightning_ddp_guard")
     assert (package / "py.typed").is_file()
     shutil.copy(ROOT / "tests/launchers/job.py", tmp_path)
@@ -46,4 +46,9 @@ def test_an_installed_copy_catches_a_fault_and_runs_parity(tmp_path, source):
 
     succeed([command, "parity", "--json", "parity.json", "job.py", "ddp", "healthy", 1], tmp_path)
     assert json.loads((tmp_path / "parity.json").read_text())["parity"]["verdict"] == "match"
+
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    checked = run_command([command, "check", "examples/simclr_on_gpus.py"], tmp_path)
+    assert checked.returncode == 1 and "error[repeated-epoch-order]" in checked.stdout, checked.stdout
+    assert "Wrong:" in succeed([command, "explain", "gradient-scale"], tmp_path)
     shutil.rmtree(tmp_path / "env")

@@ -12,8 +12,9 @@ from support.ranks import rank
 from lightning_ddp_guard.checks.divergence.rules import diverged_weights
 from lightning_ddp_guard.core.finding import Finding
 from lightning_ddp_guard.core.ranks import evidence
-from lightning_ddp_guard.report import html
+from lightning_ddp_guard.report import html, run
 from lightning_ddp_guard.report.document import Report
+from lightning_ddp_guard.report.folder import StoredRun
 
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=\"document.title='run'\">" + "x" * 90
 LOWEST_CONTRAST = """() => {
@@ -65,7 +66,7 @@ def test_the_page_of_a_real_divergence(launch, visit, scheme, paper):
     outcome = launch(lambda: fit(Drifts(), guarded={"fail_on": "never", "every_n_steps": 2}), ranks=3)
     page = visit(outcome.folder / "report/report.html", scheme)
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == paper
-    assert page.locator("body > :first-child").inner_text() == "1 error found"
+    assert page.locator("h1").inner_text() == "1 error found"
     assert page.locator("h2").all_inner_texts()[:3] == ["Findings", "Where the weights diverged", "Not checked"]
     assert "head.bias" in page.locator("article").first.inner_text()
     assert "First seen at step 6, on rank 1. Last equal at step 4." in page.locator("figcaption").inner_text()
@@ -89,3 +90,12 @@ def test_256_ranks_and_a_hostile_name(tmp_path, visit, scheme, width):
     assert page.locator("article tr").count() <= 16
     assert "on rank 137" in page.locator("figcaption").inner_text()
     assert page.locator(".odd").first.bounding_box()["height"] >= 2
+
+
+def test_a_sweep_on_a_phone(tmp_path, visit):
+    reports = [run.new_report(8) for _ in range(3)]
+    reports[1].add(diverged_weights(["encoder.layer4.2.conv3.weight"], 1, ["same", "odd"], "Last equal at step 3."))
+    runs = [StoredRun(f"{'sweep' * 12}/{index}/report.json", True, report) for index, report in enumerate(reports)]
+    (path := tmp_path / "report.html").write_text(html.render_runs(runs))
+    page = visit(path, width=400)
+    assert page.locator("h1").all_inner_texts()[:3] == ["3 runs", "No fault found so far", "1 error found"]

@@ -163,7 +163,10 @@ def test_a_healthy_run_prints_two_lines(launch):
         fit(Validating(), None, held_out(), accumulate_grad_batches=2)
 
     first, last = launch(job).quiet().logs[0].splitlines()
-    assert first == "ddp-guard: 2 ranks, global batch 32 (8 x 2 ranks x 2 accumulated), 3 steps an epoch, rate 0.05"
+    assert (
+        first
+        == "ddp-guard: 2 ranks, global batch 32 (8 x 2 ranks x 2 accumulated), 3 steps an epoch, learning rate 0.05"
+    )
     assert "checks passed" in last and "skipped" in last and last.endswith("report.json")
 
 

@@ -1,4 +1,4 @@
-"""The manual's snippets, run as a reader would, and its generated page and links. Parity's page has its own test."""
+"""The manual's snippets, run as a reader would, and its generated page and links. Parity and the rules have their own tests."""
 
 import functools
 import re
@@ -13,6 +13,9 @@ from support.jobs import QUIET, Classifier, shuffled, trained
 
 import lightning_ddp_guard as guard
 from lightning_ddp_guard import cli
+from lightning_ddp_guard.checks import defaults
+from lightning_ddp_guard.core import options
+from lightning_ddp_guard.core.rule import RULES
 from lightning_ddp_guard.report import rules_page
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +26,7 @@ def snippets(language):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.name != "parity.md"
+        if page.name not in ("parity.md", "rules.md")
         for number, code in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
     ]
 
@@ -53,9 +56,27 @@ def test_yaml_snippets_load(launch, code):
     assert any("lightning_ddp_guard" in module for module in launch(job, ranks=1).finished().results[0])
 
 
+@pytest.mark.parametrize("code", snippets("toml"))
+def test_toml_snippets_load(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pyproject.toml").write_text(code)
+    assert options.resolve() != options.Options() and defaults.reference()
+
+
+def test_the_readme_counts_the_rules():
+    runtime = [rule for rule in RULES.values() if rule.family != "parity"]
+    text = " ".join(PAGES[0].read_text().split())
+    assert f"[{len(runtime)} rules]" in text and f"{sum(rule.repairable for rule in runtime)} of them" in text
+
+
+def test_the_commands_that_symptoms_lead_to_parse():
+    for command in re.findall(r"`ddp-guard ([^`]+)`", (ROOT / "docs/symptoms.md").read_text()):
+        assert cli._parser().parse_args(command.split()).run
+
+
 @pytest.mark.parametrize("code", snippets("sh"))
 def test_shell_snippets(launch, code, monkeypatch):
-    """`ddp-guard` commands are run. Those that build environments or start jobs are run by the tests of those."""
+    """`ddp-guard` commands are run. Those that build environments or start jobs are run by `make compat`."""
     monkeypatch.chdir(launch(lambda: trained(Classifier()), env={"DDP_GUARD_REPORT_DIR": "ddp_guard"}).folder)
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for words in (shlex.split(line, comments=True) for line in code.splitlines()):

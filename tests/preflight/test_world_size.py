@@ -7,7 +7,7 @@ from preflight.scripts import first_answer, loud, on_gpu, sharded, start, train
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ddp_guard.watching import parse_reference
+from lightning_ddp_guard.checks.defaults import reference as parse_reference
 
 
 def with_batchnorm(batch_of):

@@ -49,7 +49,7 @@ def test_public_names_and_rule_ids_are_kept():
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_every_rule_is_documented_checked_and_tested(rule):
-    assert len(rule.summary()) < 80 and len(rule.documentation()) > 200
+    assert len(rule.summary()) < 80 and len(rule.documentation()) > 200 and rule.example().count("```python") == 2
     if family := FAMILIES.get(rule.family):
         assert any(rule in observer.rules for observer in family.observers)
         assert any(rule in judge.evidence_for for judge in JUDGES.values())

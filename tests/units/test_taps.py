@@ -90,7 +90,7 @@ def test_a_missing_name_is_unavailable(taps):
 
 def test_only_the_taps_own_time_counts(taps, monkeypatch):
     clock = []
-    monkeypatch.setattr(tap.time, "perf_counter", lambda: sum(clock))
+    monkeypatch.setattr(tap, "perf_counter", lambda: sum(clock))
     counter = Counter()
     counter.add = clock.append
     taps.around(counter, "add", lambda call, seconds: (clock.append(1), call(seconds), clock.append(2)))

@@ -45,7 +45,8 @@ class UnsyncedGradients(Rule, family=FAMILY, repairable=True):
     On a mesh it is a layer that no call of `fully_shard` covers, or a mesh that lacks a data-parallel dimension.
 
     Fix: the finding gives the one for what the job was seen to do. Make every trained tensor a parameter that
-    requires gradients when `fit` starts; to hold a part still, keep it out of the optimizer or give it a rate of 0.
+    requires gradients when `fit` starts; to hold a part still, keep it out of the optimizer or give it a learning
+    rate of 0.
 
     The repair copies rank 0's values of such tensors once, and averages their gradients after each synced
     backward pass, so before clipping; a callback's own optimizer gets them averaged just before its step.
@@ -67,7 +68,7 @@ class UntrainedParameters(Rule, family=FAMILY):
 
 
 class DivergedOptimizer(Rule, family=FAMILY):
-    """Rates, settings, step counts or state of an optimizer differ.
+    """Learning rates, settings, step counts or state of an optimizer differ.
 
     An error. Ranks apply the same gradient in different ways, so their weights part. Usual causes are a
     scheduler fed with a rank-local value, a step that one rank skips, and hyperparameters drawn on each rank.
@@ -149,7 +150,7 @@ def diverged_optimizer(names: list[str], values: Sequence[str], words: Wording) 
         f"The optimizers differ between ranks in {first_few(names)}.",
         ranks=ranks.evidence(values),
         consequence="The same gradient moves each rank's weights differently.",
-        fix=f"step, skip and set rates alike on every rank, from values that all ranks share ({words.shared_values})",
+        fix=f"step, skip and set learning rates alike on every rank, from shared values ({words.shared_values})",
         explains=(DivergedWeights.id,),
     )
 

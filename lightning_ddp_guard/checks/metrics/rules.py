@@ -54,7 +54,7 @@ class UnsyncedMetric(Rule, family=FAMILY, repairable=True, needs_trainer=True, f
 class UnsyncedMonitor(Rule, family=FAMILY, repairable=True, needs_trainer=True, folds=True):
     """A checkpoint, early stop or plateau scheduler acts on a rank-local value.
 
-    An error. `ReduceLROnPlateau` then splits the ranks' rates, and with them the weights; `ModelCheckpoint`
+    An error. `ReduceLROnPlateau` then splits the ranks' learning rates, and with them the weights; `ModelCheckpoint`
     saves only when every rank improves; `EarlyStopping` stops when any rank wants to.
 
     Fix: sync the monitored value, as for `unsynced-metric`. The repair does so before the monitor reads it,
@@ -171,7 +171,7 @@ def unsynced_monitor(name: str, kind: str, values: Sequence[float | None], sourc
     actor, harm = {
         "plateau": (
             "ReduceLROnPlateau",
-            "Ranks will lower their rates at different times, and their weights will part.",
+            "Ranks will lower their learning rates at different times, and their weights will part.",
         ),
         "checkpoint": (
             "ModelCheckpoint",

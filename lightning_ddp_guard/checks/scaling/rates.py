@@ -40,7 +40,7 @@ class PeakSoFar(Event):
 class LearningRates(Observer):
     rules = (UnscaledLr,)
     among = "data"
-    no_evidence = "the batch size or the peak rate could not be told"
+    no_evidence = "the batch size or the peak learning rate could not be told"
     runs_alone = True
     concerns = "optimizers"
 
@@ -69,7 +69,7 @@ class LearningRates(Observer):
         job, saved = self.job, (self.job.resumed or {}).get("peak_rates", [])
         if self._reference and len(self._reference.rates) not in (1, len(job.optimizers)):
             count = len(self._reference.rates)
-            raise Unavailable(f"reference_lr has {count} rates, for {plural(len(job.optimizers), 'optimizer')}")
+            raise Unavailable(f"reference_lr has {count} values, for {plural(len(job.optimizers), 'optimizer')}")
         scheduled: dict[Optimizer, list[Scheduled]] = defaultdict(list)
         for entry in job.schedulers:
             scheduled[entry.scheduler.optimizer].append(entry)

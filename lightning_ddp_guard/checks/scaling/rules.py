@@ -12,22 +12,22 @@ FAMILY = "LRScalingGuard"
 class UnscaledLr(Rule, family=FAMILY, repairable=True):
     """The learning rate does not follow the global batch.
 
-    With `LRScalingGuard(reference_lr, reference_batch_size, rule)`: an error when the peak rate is more than
+    With `LRScalingGuard(reference_lr, reference_batch_size, rule)`: an error when the peak learning rate is more than
     10% away from what `rule` gives for the global batch (batch x ranks x accumulation). `rule` is `"linear"`,
     `"sqrt"`, `"none"`, a function from the ratio of the batches to a factor, or `"auto"`, under which anything
     from sqrt to linear passes, and advice and repair are linear for SGD and LARS and sqrt for the rest.
 
     The peak is read from the scheduler, so a warm-up is fine; a schedule with code of your own is asked in a
-    forked copy of rank 0, for 2 s at most. A rate that is set by hand, or that cannot be foreseen, is judged
+    forked copy of rank 0, for 2 s at most. A learning rate that is set by hand, or that cannot be foreseen, is judged
     too low only once it has stopped rising.
-    It is enough that one parameter group fits. Give a list of rates to judge
-    each optimizer by its own; with one rate, an optimizer left at exactly that rate is a warning.
+    It is enough that one parameter group fits. Give a list of learning rates to judge
+    each optimizer by its own; with one learning rate, an optimizer left at exactly that rate is a warning.
 
-    Without a reference it is a warning when a resume changes the global batch and not the rate. Advice on the
-    rate then comes from `scaling-efficiency`, once it is measured.
+    Without a reference it is a warning when a resume changes the global batch and not the learning rate. Advice on it
+    then comes from `scaling-efficiency`, once it is measured.
 
-    Fix: set the rate that the finding gives. The repair scales every group and its schedulers before the
-    first step; a resumed rate that already fits is left alone.
+    Fix: set the learning rate that the finding gives. The repair scales every group and its schedulers before the
+    first step; a resumed learning rate that already fits is left alone.
     """
 
 
@@ -35,7 +35,7 @@ class ScheduleLengthMismatch(Rule, family=FAMILY, needs_trainer=True):
     """The schedule is about world-size times longer or shorter than the run.
 
     A warning, for schedulers that step with the optimizer, `LambdaLR` included. A length taken from
-    `len(loader)` before Lightning shards it is N times too long, so the rate never comes down. One that is
+    `len(loader)` before Lightning shards it is N times too long, so the learning rate never comes down. One that is
     divided twice ends after 1/N of the run. Warm-ups, cycles, staircases and endless decay are fine, and runs
     with `limit_train_batches` are not judged.
 
@@ -57,8 +57,8 @@ class ShortAccumulationWindow(Rule, family=FAMILY, needs_trainer=True):
 class ScalingEfficiency(Rule, family=FAMILY, formerly=("unscaled-lr",)):
     """What the measured gradient noise says about this global batch.
 
-    A note, when N ranks are measured to be worth at most three quarters of N, so that the usual scaling of the rate
-    does not hold. The figures are in the report's `scaling` field either way.
+    A note, when N ranks are measured to be worth at most three quarters of N, so that the usual scaling of the
+    learning rate does not hold. The figures are in the report's `scaling` field either way.
 
     On audited steps, each rank's squared gradient norm and that of their average give the gradient
     noise scale (McCandlish et al. 2018) and the gain of N ranks over one (AdaScale, Johnson et al. 2020), with
@@ -69,7 +69,7 @@ class ScalingEfficiency(Rule, family=FAMILY, formerly=("unscaled-lr",)):
     noise scale grows as a model trains. It needs one optimizer, one synced backward pass a step, and
     ranks whose gradients are independent, which synchronised BatchNorm and gathered features are not.
 
-    To match one device: multiply its rate by the gain (by the root for adaptive optimizers, where the theory
+    To match one device: multiply its learning rate by the gain (by the root for adaptive optimizers, where the theory
     is looser), and its epochs by N over the gain.
     """
 
@@ -101,10 +101,10 @@ def unscaled_lr(
     return UnscaledLr.finding(
         severity,
         subject,
-        f"The peak rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
+        f"The peak learning rate is {peak:.4g} at a global batch of {batch:,.10g} ({sum_text}). From {rate:.4g} at"
         f" {reference.batch_size:,}, {reference.law(adaptive)} scaling gives {advised:.4g}.",
         consequence=harm if peak < advised else "Steps are larger than the recipe's, and training may be unstable.",
-        fix=f"set the peak rate to {advised:.4g}" + (", and warm up to it" if advised > 4 * rate else ""),
+        fix=f"set the peak learning rate to {advised:.4g}" + (", and warm up to it" if advised > 4 * rate else ""),
     )
 
 
@@ -114,9 +114,10 @@ def resumed_with_other_batch(peak: float, before: float, batch: float, adaptive:
         "warning",
         "optimizer 0",
         f"The checkpoint was trained at a global batch of {before:,.10g} and this run has {batch:,.10g}, with the"
-        f" same peak rate, {peak:.4g}.",
-        consequence="A checkpoint restores its own rate, whatever configure_optimizers now sets.",
-        fix=f"keep the global batch, with the batch size or accumulation; or scale the rate by {factor:.3g} with"
+        f" same peak learning rate, {peak:.4g}.",
+        consequence="A checkpoint restores its own learning rate, whatever configure_optimizers now sets.",
+        fix=f"keep the global batch, with the batch size or accumulation; or scale the learning rate by"
+        f" {factor:.3g} with"
         f" LRScalingGuard(reference_lr={peak:.4g}, reference_batch_size={before:.0f}, fix=True)",
     )
 
@@ -127,7 +128,7 @@ def schedule_length(name: str, length: int, steps: int, world: int) -> Finding:
         "warning",
         name,
         f"The schedule ends after {plural(length, 'step')}, and the run on {world} ranks takes {steps:,}.",
-        consequence="The run stops before the rate has come down."
+        consequence="The run stops before the learning rate has come down."
         if long
         else "The schedule is over long before the run.",
         fix=f"give it {steps:,} steps: self.trainer.estimated_stepping_batches as it stands, which has counted the"
@@ -171,15 +172,18 @@ def lone_copies(copies: int, variable: str) -> Finding:
 def rate_scaled(subject: str, before: float, factor: float, batch: float) -> Finding:
     return UnscaledLr.repair(
         subject,
-        f"The peak rate was scaled from {before:.4g} to {before * factor:.4g} for the global batch of {batch:,.10g},"
+        f"The peak learning rate was scaled from {before:.4g} to {before * factor:.4g} for the global batch of"
+        f" {batch:,.10g},"
         " with its other groups and its schedulers.",
-        fix=f"set the peak rate to {before * factor:.4g}",
+        fix=f"set the peak learning rate to {before * factor:.4g}",
     )
 
 
 def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool, peak: float) -> Finding:
     gain, factor = found.gain, found.gain ** (0.5 if adaptive else 1)
-    in_figures = f"; if {peak:.4g} is the peak rate of one device, that is {peak * factor:.4g}" if peak > 0 else ""
+    in_figures = (
+        f"; if {peak:.4g} is the peak learning rate of one device, that is {peak * factor:.4g}" if peak > 0 else ""
+    )
     lowest, scale, highest = (batch * value for value in found.noise_in_batches(world))
     noise = f"{scale:,.0f} samples ({lowest:,.0f} to {highest:,.0f})"
     if math.isinf(highest):
@@ -193,7 +197,8 @@ def scaling_efficiency(found: Estimate, world: int, batch: int, adaptive: bool, 
         f"A step on {world} ranks is worth {gain:.2f} one-device steps (95%: {found.gain_low:.2f} to"
         f" {found.gain_high:.2f}, from {found.samples} audited steps). The gradient noise scale is {noise}.",
         consequence=f"The global batch of {batch * world:,} {verdict}.",
-        fix=f"to match one device, run {world / gain:.2f} times its epochs at {factor:.2f} times its rate{in_figures}",
+        fix=f"to match one device, run {world / gain:.2f} times its epochs at {factor:.2f} times its learning"
+        f" rate{in_figures}",
     )
 
 

@@ -131,8 +131,8 @@ class TrainerDriver:
         try:
             return call(*args)
         except BaseException as error:
-            if isinstance(error, DDPGuardError) and self._has_work_to_save():
-                last_checkpoint.save(self._trainer, self.stage)
+            if isinstance(error, DDPGuardError) and self.stage.loop.progress.count and self._all_ranks_have_stopped():
+                last_checkpoint.save(self._trainer, self.stage, self.job.step > self._hooks.first_step)
             replacement = None if ending.is_tuner_exit(error) else self._share(error)
             if self._in_child and self._failed:
                 self._close()
@@ -142,14 +142,9 @@ class TrainerDriver:
                 error.__traceback__ = None  # the frames of the loop and the guard say nothing of the fault
             raise
 
-    def _has_work_to_save(self) -> bool:
+    def _all_ranks_have_stopped(self) -> bool:
         """After a watchdog's verdict, some rank is stuck."""
-        progress, is_ours = self.stage.loop.progress, self.stage.report.has_stopped and not self._failed
-        has_trained = self.job.stage == "fit" and progress.count and self.job.step > self._hooks.first_step
-        return (
-            bool(is_ours and has_trained and self._trainer.checkpoint_callbacks)
-            and not self.stage.peers.ended_by_watchdog
-        )
+        return self.stage.report.has_stopped and not (self._failed or self.stage.peers.ended_by_watchdog)
 
     def _share(self, error: BaseException) -> DDPGuardError | None:
         first_time, self._failed = not self._failed, True

@@ -11,16 +11,18 @@ from lightning_ddp_guard.peers import codec
 from lightning_ddp_guard.report import folder
 from lightning_ddp_guard.taps.patches import replaced
 
-_NONE = "-"
+_NONE, _UNWANTED = "-", "unwanted"
 
 
-def save(trainer: Trainer, stage: GuardedStage) -> None:
+def save(trainer: Trainer, stage: GuardedStage, has_stepped: bool) -> None:
     """On every rank, once they have all heard the verdict. Nothing that goes wrong here hides that."""
     report, peers = stage.report, stage.peers
     with ExitStack() as claims:
 
         def choose(texts: list[str]) -> str:
-            """On rank 0."""
+            """On rank 0. Ranks may differ in their steps and callbacks, and must still act alike."""
+            if _UNWANTED in texts:
+                return _NONE
             try:
                 reason = soundness.why_not_sound([codec.decode(text, soundness.Weights) for text in texts])
                 resumed = str(trainer.ckpt_path or "")
@@ -32,7 +34,8 @@ def save(trainer: Trainer, stage: GuardedStage) -> None:
             report.say(f"no checkpoint was saved: {reason}.")
             return _NONE
 
-        path = peers.meet("stop", _weights(stage), choose, Wait.AS_THE_JOB_WOULD) if peers.can_meet() else None
+        own = _weights(stage) if has_stepped and trainer.checkpoint_callbacks else _UNWANTED
+        path = peers.meet("stop", own, choose, Wait.AS_THE_JOB_WOULD) if peers.can_meet() else None
         if path is None or path == _NONE:
             return
         fault = _write(trainer, path)

@@ -32,7 +32,7 @@ def for_unreduced(name: str, job: JobFacts, passes: Passes, were_averaged: bool)
         return Advice(fix, passes.last_backward_line if is_off else job.lines.get(name), seen)
     if name in job.outside_reducer and not job.words.is_sharded and passes.last_backward != "unwrapped":
         return Advice(
-            f"{job.words.register_parameters}, and hold them still with a rate of 0",
+            f"{job.words.register_parameters}, and hold them still with a learning rate of 0",
             job.lines.get(name),
             "It was frozen or not part of the module when DDP wrapped that, so DDP does not average it.",
         )

@@ -62,7 +62,7 @@ def other_rate(resumed: Continuation, how: str) -> Finding:
     if resumed.on_plateau:
         message = f"Lightning steps a plateau scheduler after it has saved the checkpoint, so {how}."
         return _say("info", "learning rate", message, "nothing: one epoch's value is lost on each resume")
-    fix = "return the scheduler from configure_optimizers, or work the rate out from self.global_step or the epoch"
+    fix = "return the scheduler from configure_optimizers, or work the learning rate out from self.global_step"
     return _say("warning", "learning rate", f"After a resume, {how}.", fix, resumed.lines.get("rates"))
 
 

@@ -48,7 +48,7 @@ def explain(origin: Origin, route: Route, words: Wording) -> tuple[str, str, Lin
         return "DDP wraps no model, and nothing else averages these gradients.", words.wrap_model, route.line
     if origin == "frozen":
         cause = "They did not require gradients when DDP wrapped the model, so its reducer does not hold them."
-        fix = "leave them trainable until then, and hold them still with a rate of 0"
+        fix = "leave them trainable until then, and hold them still with a learning rate of 0"
         return cause, fix + UnsyncedGradients.or_repair(), None
     if origin == "foreign":
         cause = "They were not parameters of the model when DDP wrapped it, so its reducer does not hold them."
