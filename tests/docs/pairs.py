@@ -40,13 +40,11 @@ def points(size, seed=0):
 
 
 class Model(Classifier):
-    accuracy = None
-
     def training_step(self, batch):
         return self.loss(batch)
 
     def validation_step(self, batch):
-        if self.accuracy is not None:
+        if hasattr(self, "accuracy"):
             self.accuracy.update(self(batch[0]), batch[1])
 
     def test_step(self, batch):
@@ -89,7 +87,7 @@ def names_for(rule):
         "shards": [points(48, seed=2), points(32, seed=3)],
         "disk_is_full": lambda: rank() == 1 and model.global_step == 3,
         "upload_checkpoints": lambda: time.sleep(4 * (model.current_epoch == 1)),
-        "split": lambda batch: list(zip(*(part.chunk(2 + 2 * rank()) for part in batch))),
+        "split": lambda batch: list(zip(*(part.chunk(4) for part in batch)))[: 2 + 2 * rank()],
         "is_corrupt": lambda _: rank() == 1 and model.global_step == 2,
         "count_tokens": lambda batch: len(batch[0]) + rank(),
         "captions_of": lambda batch: [f"{row[0]:.3f}" for row in batch[0]],
@@ -148,7 +146,8 @@ def execute(code, names):
     )
     rest = re.sub(r"(?m)^def .*\n(?:    .*\n)+", "", code)
     text = f"class Hooked(type(model)):\n    pass\n{hooks}\n\nmodel.__class__ = Hooked\n{rest}"
-    (file := Path(f"example{rank()}.py")).write_text(text)
+    (draft := Path(f"draft{rank()}")).write_text(text)
+    file = draft.replace("example.py")
     module = sys.modules["example"] = ModuleType("example")
     vars(module).update(names, __file__=str(file.absolute()), __spec__=None, __loader__=None)
     exec(compile(text, str(file.absolute()), "exec"), vars(module))

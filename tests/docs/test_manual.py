@@ -1,4 +1,4 @@
-"""The manual's snippets, run as a reader would, and its generated page and links. Parity and the rules have their own tests."""
+"""The manual's snippets, run as a reader would, and its generated page and links."""
 
 import functools
 import re

@@ -149,6 +149,13 @@ def test_peers_may_load_different_batches_if_the_model_is_told(launch, way):
     launch(watched(script)).quiet()
 
 
+def test_peers_with_different_labels_are_the_cause_and_not_their_gradients(launch):
+    run = launch(watched(lambda: train(split(mesh_of(tp=2))))).stopped()
+    assert [found["rule"] for found in run.findings(least="warning") if not found["caused_by"]] == [
+        "mismatched-batches"
+    ]
+
+
 def test_peers_that_augment_one_batch_each_in_its_own_way(launch):
     def script():
         mesh = mesh_of(dp=1, tp=2)

@@ -64,6 +64,8 @@ class Replicas(Observer):
             return self.job.trainer is not None and self.job.model in _last_weights and not topology.is_sharded
         if point is Point.FIRST_BATCH:  # on a mesh nothing copies them
             return topology.is_sharded and not topology.is_unsynced
+        if topology.batch_lines and not self.job.has_trainer and self.progress.count == 1:
+            return False  # that step's input was not seen, and peers that got different ones would be the cause
         if self.progress.training.end == LEFT and not self._by_hand.is_awaited:
             return False  # what a script does to its weights once it has trained, on one rank perhaps, is no fault
         if self._by_hand.may_still_come(point):
