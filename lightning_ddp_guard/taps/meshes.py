@@ -4,12 +4,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeGuard
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 from torch.distributed._composable_state import _get_module_state
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 from wrapt import register_post_import_hook
 
 from lightning_ddp_guard.core.topology import Team, Topology
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
 
 _STATE_MODULES = ("torch.distributed.fsdp._fully_shard._fsdp_state", "torch.distributed._composable.fsdp._fsdp_state")
 _seen_being_sharded: WeakSet[nn.Module] = WeakSet()
-_offered = WeakIdKeyDictionary()  # the parameters that those modules had then
+# The parameters that their layers had then. By name: a weak reference to a tensor makes `to_empty` raise.
+_offered: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
@@ -112,7 +112,7 @@ def follow_sharding(taps: Taps) -> None:
 
     def shards(_: object, modules: Sequence[nn.Module], *__: object, **___: object) -> None:
         _seen_being_sharded.update(modules)
-        _offered.update((tensor, True) for module in modules for tensor in module.parameters())
+        _offered.update((layer, set(layer._parameters)) for module in modules for layer in module.modules())
 
     def attach(module: ModuleType) -> None:
         taps.before(private(module, "FSDPState"), "init", shards)
@@ -127,9 +127,11 @@ def ignored_ids(model: nn.Module) -> Iterator[int]:
     """Of parameters inside a sharded module that were left out on purpose, and not added afterwards."""
     managed, current = managed_ids(model), set(map(id, named_parameters(model).values()))
     for module in (module for module in model.modules() if hasattr(_get_module_state(module), "_is_root")):
-        for tensor in module.parameters():
-            if id(tensor) in current and id(tensor) not in managed:
-                yield from [id(tensor)] if tensor in _offered or module not in _seen_being_sharded else []
+        for layer in module.modules():
+            for name, tensor in layer._parameters.items():
+                was_there = name in _offered.get(layer, ()) or module not in _seen_being_sharded
+                if was_there and id(tensor) in current and id(tensor) not in managed:
+                    yield id(tensor)
 
 
 def tap_replicated_inputs(taps: Taps, note: Callable[[Tensor, list[Team]], None]) -> None:

@@ -56,6 +56,18 @@ def test_watching_a_sharded_loop_changes_no_bit_and_gathers_no_tensor(launch):
     assert [run.status(rule) for rule in ("diverged-weights", "duplicated-data")] == ["passed"] * 2
 
 
+def test_a_model_that_is_made_on_no_device_and_filled_after_sharding(launch):
+    def script():
+        with torch.device("meta"):
+            model = net()
+        fsdp(model).to_empty(device="cpu")
+        for tensor in model.parameters():
+            tensor.data.to_local().normal_()
+        train(model).to(torch.float64)
+
+    launch(watched(script)).quiet()
+
+
 def test_one_bit_in_a_shard_names_its_own_replicas(launch):
     def script():
         model = fsdp(mesh=mesh_of(replicate=2, shard=2))
