@@ -164,10 +164,10 @@ class GuardedStage:
 
     def _note_unmatched_ignores(self) -> None:
         """One that matched in an earlier stage, perhaps in another process, has matched."""
-        chosen = (settings.options for _, settings in self.plan.families.values())
+        chosen = [settings.options for _, settings in self.plan.families.values()]
         unmatched = {entry for options in chosen for entry in options.unmatched()}
         before = self.report.document.sections.get("unmatched_ignores")
-        if unmatched or before:
+        if any(options.ignore for options in chosen):
             self.report.note("unmatched_ignores", sorted(unmatched if before is None else unmatched & set(before)))
         if before is None and not self.report.has_stopped:
             for note in terminal.unmatched_ignores(self.report.document):

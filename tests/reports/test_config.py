@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from preflight.test_check_command import SAME_ORDER, check
 from reports.test_runs import LogsLocally
-from support.jobs import Classifier, fit
+from support.jobs import Classifier, fit, held_out
 from support.loops import loud, train, watched
 
 import lightning_ddp_guard as guard
@@ -93,3 +93,15 @@ def test_an_ignore_that_matched_nothing_is_noted(launch):
     ignore = ["unsynced-metric:loc*", "unsynced-metric:val/typo", "split-leak"]
     run = launch(lambda: fit(LogsLocally(), guarded={"ignore": ignore}) and None).quiet()
     assert run.report["unmatched_ignores"] == ["unsynced-metric:val/typo"] and run.logs[0].count("matched nothing") == 1
+
+
+def test_an_ignore_that_matched_in_an_earlier_stage_of_other_processes_is_not_noted(launch):
+    def job():
+        del os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+        trainer = fit(
+            model := LogsLocally(), devices=2, guarded={"ignore": "unsynced-metric:loc*", "start_method": "fork"}
+        )
+        trainer.test(model, held_out(), verbose=False)
+
+    run = launch(job, ranks=1).quiet()
+    assert run.report["run"]["stages"] == ["fit", "test"] and "matched nothing" not in run.logs[0]

@@ -4,6 +4,7 @@ import re
 import textwrap
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from lightning_ddp_guard.core.finding import Finding
@@ -20,8 +21,11 @@ SECONDS_FROM_THE_WATCHDOG = 2
 
 
 def name_of_the_run(trainer: Trainer) -> str:
-    logger = trainer.loggers[0] if trainer.loggers and trainer.is_global_zero else None
-    return "/".join(str(part) for part in (logger.name, logger.version) if part not in (None, "")) if logger else ""
+    if trainer.loggers and trainer.is_global_zero:
+        with suppress(Exception):  # a user's own logger may have neither
+            parts = trainer.loggers[0].name, trainer.loggers[0].version
+            return "/".join(str(part) for part in parts if part not in (None, ""))
+    return ""
 
 
 class Loggers:
