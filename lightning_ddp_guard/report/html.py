@@ -62,7 +62,7 @@ def _picture(report: Report) -> dict[str, object] | None:
             index * width,
             (index - first) % stride == 0,
             # One rank among hundreds must still be visible.
-            [(low * row, max(3, (high - low + 1) * row), _span(low, high)) for low, high in odd],
+            [(low * row, max(5, (high - low + 1) * row), _span(low, high)) for low, high in odd],
         )
         for index, (step, odd) in enumerate(audits)
     ]
