@@ -99,7 +99,7 @@ def test_the_rate_that_is_printed(prove):
         recipe = guard.LRScalingGuard(0.01, 8, "linear")
         return trained(Classifier(lr=0.02 if fixed else 0.01), callbacks=[recipe])["rate"] / (8 * world())
 
-    prove("unscaled-lr", job, "set the peak rate to 0.02", lambda each_sample: each_sample == [0.01 / 8] * 2)
+    prove("unscaled-lr", job, "set the peak learning rate to 0.02", lambda each_sample: each_sample == [0.01 / 8] * 2)
 
 
 def test_a_schedule_of_the_estimated_length(prove):
@@ -252,7 +252,12 @@ def test_a_rate_of_zero_in_place_of_freezing(prove):
         model.body.requires_grad_(fixed)
         return weights(model, max_epochs=2)
 
-    prove("unsynced-gradients", job, "leave them trainable until then, and hold them still with a rate of 0", agree)
+    prove(
+        "unsynced-gradients",
+        job,
+        "leave them trainable until then, and hold them still with a learning rate of 0",
+        agree,
+    )
 
 
 def test_an_extra_step_through_the_wrapper(prove):
@@ -304,7 +309,7 @@ def test_a_rate_from_a_shared_value(prove):
 
         return weights(Model())
 
-    prove("diverged-optimizer", job, "from values that all ranks share (sync_dist=True, self.all_gather)", agree)
+    prove("diverged-optimizer", job, "from shared values (sync_dist=True, self.all_gather)", agree)
 
 
 def test_tensors_in_one_order(prove):

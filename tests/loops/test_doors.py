@@ -90,7 +90,11 @@ def test_rules_that_need_a_trainer_say_so_and_repairs_are_declined(launch):
     skipped = {
         rule for rule, check in run.report["checks"].items() if check["reason"] == "it needs a Lightning Trainer"
     }
-    assert skipped == {rule.id for rule in RULES.values() if rule.needs_trainer} >= {"unsynced-metric"}
+    assert (
+        skipped
+        == {rule.id for rule in RULES.values() if rule.needs_trainer} - {"resume-mismatch"}
+        >= {"unsynced-metric"}
+    )
     assert "repairs need a Lightning Trainer" in run.logs[0] and "reference_lr=" in str(run.report["checks"])
 
 

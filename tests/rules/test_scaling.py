@@ -69,7 +69,7 @@ def test_the_rules_with_accumulation(launch, rule, optimizer, lr, advice):
     run = launch(
         lambda: trained(scheduled(lr, optimizer=optimizer), callbacks=reference(rule), accumulate_grad_batches=2)
     )
-    assert [f["fix"].split()[5].rstrip(",") for f in run.findings("unscaled-lr")] == ([advice] if advice else [])
+    assert [f["fix"].split()[6].rstrip(",") for f in run.findings("unscaled-lr")] == ([advice] if advice else [])
 
 
 @pytest.mark.parametrize(("peak", "fires"), [(0.02, False), (0.01, True)])
