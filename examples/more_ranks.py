@@ -1,7 +1,7 @@
 """More ranks, the same learning rate and epochs: N ranks take 1/N of the steps, and accuracy falls.
 
---fixed scales the rate linearly, as the unscaled-lr finding advises. Without it, the script goes on to a
-second run that follows the gain that the first one measured: another rate, and more epochs.
+--fixed scales the learning rate linearly, as the unscaled-lr finding advises. Without it, the script goes on to a
+second run that follows the gain that the first one measured: another learning rate, and more epochs.
 """
 
 import digits

@@ -96,9 +96,9 @@ def plot(path, one_rank, scalings):
     axes = figure.subplots()
     ranks = [1, *(scaling.ranks for scaling in scalings)]
     for label, style, runs in (
-        ("Same rate and epochs", "o-C3", [s.unchanged for s in scalings]),
-        ("Linear rate (unscaled-lr)", "s-C0", [s.linear for s in scalings]),
-        ("Rate and epochs from the gain (scaling-efficiency)", "^--C2", [s.with_gain for s in scalings]),
+        ("Same learning rate and epochs", "o-C3", [s.unchanged for s in scalings]),
+        ("Scaled linearly (unscaled-lr)", "s-C0", [s.linear for s in scalings]),
+        ("Learning rate and epochs from the gain (scaling-efficiency)", "^--C2", [s.with_gain for s in scalings]),
     ):
         runs = [one_rank, *runs]
         axes.errorbar(ranks, [*map(mean, runs)], [*map(stdev, runs)], fmt=style, capsize=3, label=label)
